@@ -1,0 +1,4 @@
+//! The caching allocator for device memory.
+
+#[cfg(feature = "cuda")]
+pub mod cuda;

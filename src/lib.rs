@@ -1,0 +1,28 @@
+//! The memory system for tensor programs.
+
+#![warn(missing_docs)]
+#![cfg_attr(feature = "nightly", feature(allocator_api))]
+
+mod error;
+mod heap;
+mod sync;
+
+#[cfg(feature = "arena")]
+pub mod arena;
+#[cfg(feature = "tensor")]
+pub mod device;
+#[cfg(feature = "policy")]
+pub mod policy;
+#[cfg(feature = "tensor")]
+pub mod tensor;
+#[cfg(feature = "trace")]
+pub mod trace;
+
+pub use allocator_api2;
+#[cfg(feature = "cuda")]
+pub use cudarc;
+#[cfg(feature = "tensor")]
+pub use half;
+
+pub use error::{Error, OutOfMemory, Result};
+pub use heap::{Stats, TensorHeap, stats, trim};

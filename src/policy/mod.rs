@@ -1,0 +1,3 @@
+//! Thin policies over the tensor, under one byte budget.
+
+pub mod dataset;

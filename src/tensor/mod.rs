@@ -1,0 +1,3 @@
+//! One tensor type over host and device memory.
+
+mod device;

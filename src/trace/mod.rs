@@ -1,0 +1,1 @@
+//! Recording, reading, estimating, replaying and drawing traces.
