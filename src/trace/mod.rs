@@ -1,1 +1,17 @@
 //! Recording, reading, estimating, replaying and drawing traces.
+
+// The estimator, which reads the rest of an operator trace, comes next.
+#![allow(dead_code)]
+
+mod allocations;
+mod csv;
+mod dtype;
+mod input;
+mod jsonl;
+mod names;
+mod operators;
+mod text;
+
+pub use allocations::{AllocTrace, Event};
+pub use operators::OpTrace;
+pub use text::{Bytes, Plain};

@@ -1,0 +1,168 @@
+//! The CSV form of an allocation trace, version 1.
+
+use std::io::{self, BufWriter, Read, Write};
+
+use csv::{ByteRecord, Reader, ReaderBuilder, Terminator};
+
+use super::allocations::{AllocTrace, Event, Rows};
+use super::input::{self, Cause, Lines, MAX_LINE_BYTES};
+use super::text::Quoted;
+use crate::{Error, Result};
+
+const HEADER: &str = "event,id,bytes,stream";
+const DELIMITERS: [u8; 3] = *b",;\t";
+
+pub(super) fn read(reader: &mut dyn Read) -> Result<AllocTrace> {
+    let mut lines = Lines::new(reader);
+    let (header_line, columns) = loop {
+        let Some((line, text)) = lines.next()? else {
+            return Err(Error::format(Some(1), format!("the trace is empty; it should start with {HEADER}")));
+        };
+        if !text.iter().all(|byte| byte.is_ascii_whitespace() || DELIMITERS.contains(byte)) {
+            let line = u64::from(line);
+            break (line, Columns::find(text).map_err(|cause| Error::format(Some(line), cause))?);
+        }
+    };
+
+    // With a line end after the last row too, the parser always stops just past the row's own line.
+    let mut parser = parser(columns.delimiter, lines.rest().chain(&b"\n"[..]).take(0));
+    let mut record = ByteRecord::new();
+    let mut rows = Rows::default();
+    loop {
+        let next_line = header_line + parser.position().line();
+        parser.get_mut().set_limit(MAX_LINE_BYTES as u64);
+        let more = parser.read_byte_record(&mut record).map_err(io::Error::from)?;
+        if parser.get_ref().limit() == 0 {
+            return Err(input::too_long(next_line));
+        }
+        if !more {
+            return Ok(rows.finish());
+        }
+        // A stray quote would swallow the rows after it.
+        if record.as_slice().contains(&b'\n') {
+            return Err(Error::format(Some(next_line), "a quote is not closed on its line"));
+        }
+        let line = input::checked_line(header_line + parser.position().line() - 1)?;
+        columns.add(&record, line, &mut rows).map_err(|cause| Error::format(Some(line.into()), cause))?;
+    }
+}
+
+fn parser<R: Read>(delimiter: u8, text: R) -> Reader<R> {
+    ReaderBuilder::new()
+        .delimiter(delimiter)
+        .terminator(Terminator::Any(b'\n'))
+        .has_headers(false)
+        .flexible(true)
+        .from_reader(text)
+}
+
+/// A cell without its spaces, and without the quotes that the parser leaves after a space.
+fn bare(cell: &[u8]) -> &[u8] {
+    match cell.trim_ascii() {
+        [b'"', inner @ .., b'"'] => inner.trim_ascii(),
+        cell => cell,
+    }
+}
+
+/// Where the header put each column.
+struct Columns {
+    delimiter: u8,
+    count: usize,
+    event: usize,
+    id: usize,
+    bytes: usize,
+    stream: Option<usize>,
+}
+
+impl Columns {
+    fn find(header: &[u8]) -> Result<Self, Cause> {
+        if header.trim_ascii().contains(&b'\r') {
+            return Err("lines end in a bare CR; save the trace with LF or CRLF".into());
+        }
+        for delimiter in DELIMITERS {
+            let Some(Ok(names)) = parser(delimiter, header).into_byte_records().next() else { continue };
+            let column = |name: &str| {
+                let mut found =
+                    (0..names.len()).filter(|&i| bare(&names[i]).eq_ignore_ascii_case(name.as_bytes()));
+                match (found.next(), found.next()) {
+                    (first, None) => Ok(first),
+                    _ => Err(format!("the header has two columns named \"{name}\"")),
+                }
+            };
+            let required = |name| column(name)?.ok_or_else(|| format!("the header has no column \"{name}\""));
+            if let Some(event) = column("event")? {
+                let (id, bytes, stream) = (required("id")?, required("bytes")?, column("stream")?);
+                return Ok(Self { delimiter, count: names.len(), event, id, bytes, stream });
+            }
+        }
+        let found = String::from_utf8_lossy(header.trim_ascii());
+        let hint = if found.starts_with('{') { "; an operator trace is for `estimate`" } else { "" };
+        Err(format!("expected a header such as {HEADER}, found {}{hint}", Quoted(&found)))
+    }
+
+    fn add(&self, record: &ByteRecord, line: u32, rows: &mut Rows) -> Result<(), Cause> {
+        let blank_from = |first| record.iter().skip(first).all(|cell| bare(cell).is_empty());
+        let miscounted = || format!("the row has {} cells but the header has {}", record.len(), self.count);
+        if record.len() > self.count && !blank_from(self.count) {
+            return Err(miscounted());
+        }
+        let cell = |column| record.get(column).map_or(&[][..], bare);
+        let id = || number("id", cell(self.id))?.ok_or_else(|| Cause::from("the id is missing"));
+        let bytes = || number("bytes", cell(self.bytes));
+        let stream = || number("stream", self.stream.map_or(&[], cell));
+
+        let event = cell(self.event);
+        if event.eq_ignore_ascii_case(b"alloc") {
+            let (id, bytes) = (id()?, bytes()?.ok_or("an alloc needs its bytes")?);
+            // A file that was cut short may have lost digits of the size.
+            if self.stream.is_some_and(|stream| stream >= record.len()) {
+                return Err(miscounted());
+            }
+            rows.alloc(line, id, bytes, stream()?.unwrap_or(0))
+        } else if event.eq_ignore_ascii_case(b"free") {
+            rows.free(line, id()?, bytes()?, stream()?)
+        } else if event.eq_ignore_ascii_case(b"step") {
+            rows.step(line);
+            Ok(())
+        } else if blank_from(0) {
+            Ok(())
+        } else {
+            Err(format!("the event {} is not alloc, free or step", Quoted(&String::from_utf8_lossy(event))))
+        }
+    }
+}
+
+/// A whole number, or `None` for an empty cell.
+fn number(column: &str, cell: &[u8]) -> Result<Option<u64>, Cause> {
+    if cell.is_empty() {
+        return Ok(None);
+    }
+    // pandas writes `4096.0` in a column that has gaps. Three zeros could be a group of thousands.
+    let digits = cell.strip_suffix(b".0").or_else(|| cell.strip_suffix(b".00")).unwrap_or(cell);
+    str::from_utf8(digits).ok().and_then(|digits| digits.parse().ok()).map(Some).ok_or_else(|| {
+        let found = String::from_utf8_lossy(cell);
+        format!("{column} must be a whole number below 2^64 in plain digits, not {}", Quoted(&found))
+    })
+}
+
+pub(super) fn write(
+    events: &[Event],
+    ids: &[u64],
+    streams: &[u64],
+    writer: &mut dyn Write,
+) -> io::Result<()> {
+    let mut out = BufWriter::new(writer);
+    writeln!(out, "{HEADER}")?;
+    for event in events {
+        match *event {
+            Event::Alloc { block, bytes, stream } => {
+                writeln!(out, "alloc,{},{bytes},{}", ids[block as usize], streams[usize::from(stream)])
+            }
+            Event::Free { block, stream, .. } => {
+                writeln!(out, "free,{},,{}", ids[block as usize], streams[usize::from(stream)])
+            }
+            Event::Step => writeln!(out, "step,,,"),
+        }?;
+    }
+    out.flush()
+}

@@ -1,0 +1,60 @@
+//! Distinct strings, numbered from 0 and stored end to end.
+
+use std::hash::BuildHasher;
+
+use hashbrown::hash_table::Entry;
+use hashbrown::{DefaultHashBuilder, HashTable};
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Names {
+    text: String,
+    /// Where each name ends in `text`.
+    ends: Vec<usize>,
+    /// Each name's hash and number. With the hash at hand, growing never touches the text.
+    table: HashTable<(u32, u32)>,
+    hasher: DefaultHashBuilder,
+}
+
+impl Names {
+    pub(super) fn len(&self) -> usize {
+        self.ends.len()
+    }
+
+    pub(super) fn get(&self, number: u32) -> &str {
+        slice(&self.text, &self.ends, number)
+    }
+
+    pub(super) fn find(&self, name: &str) -> Option<u32> {
+        let hash = self.hasher.hash_one(name) as u32;
+        let found =
+            self.table.find(spread(hash), |&(other, number)| other == hash && self.get(number) == name);
+        found.map(|&(_, number)| number)
+    }
+
+    /// The name's number, and whether the name is new.
+    pub(super) fn insert(&mut self, name: &str) -> (u32, bool) {
+        let Self { text, ends, table, hasher } = self;
+        let hash = hasher.hash_one(name) as u32;
+        let same = |&(other, number): &(u32, u32)| other == hash && slice(text, ends, number) == name;
+        match table.entry(spread(hash), same, |&(hash, _)| spread(hash)) {
+            Entry::Occupied(entry) => (entry.get().1, false),
+            Entry::Vacant(entry) => {
+                let number = ends.len() as u32;
+                entry.insert((hash, number));
+                text.push_str(name);
+                ends.push(text.len());
+                (number, true)
+            }
+        }
+    }
+}
+
+fn slice<'a>(text: &'a str, ends: &[usize], number: u32) -> &'a str {
+    let start = number.checked_sub(1).map_or(0, |previous| ends[previous as usize]);
+    &text[start..ends[number as usize]]
+}
+
+/// The table looks at both ends of a 64-bit hash.
+fn spread(hash: u32) -> u64 {
+    u64::from(hash) << 32 | u64::from(hash)
+}

@@ -1,0 +1,114 @@
+//! Sizes and names, as people read and type them.
+
+use std::fmt::{self, Write};
+use std::str::FromStr;
+
+use crate::Error;
+
+const BINARY_UNITS: [&str; 7] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
+
+/// A number of bytes that prints in binary units, and parses from what people type.
+///
+/// `KB`, `MB`, `GB` and `TB` are powers of 1,000. `KiB` to `TiB`, and a bare `K` to `T`, are powers of 1,024.
+///
+/// ```
+/// use tensorheap::trace::Bytes;
+///
+/// assert_eq!("1.5 GiB".parse::<Bytes>()?, Bytes(3 << 29));
+/// assert_eq!("80gb".parse::<Bytes>()?, Bytes(80_000_000_000));
+/// assert_eq!(Bytes(3 << 29).to_string(), "1.50 GiB");
+/// # Ok::<(), tensorheap::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Bytes(pub u64);
+
+impl fmt::Display for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let power = self.0.max(1).ilog2() as usize / 10;
+        let value = self.0 as f64 / (1u64 << (10 * power)) as f64;
+        let decimals = match power {
+            0 => 0,
+            _ if value < 100.0 => 2,
+            _ => 1,
+        };
+        f.pad(&format!("{value:.decimals$} {}", BINARY_UNITS[power]))
+    }
+}
+
+impl FromStr for Bytes {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        parse_size(text).map(Self).ok_or_else(|| {
+            Error::InvalidArgument(format!("{} is not a size such as 4096, 512MiB or 80GB", Quoted(text)))
+        })
+    }
+}
+
+fn parse_size(text: &str) -> Option<u64> {
+    let text = text.trim().replace('_', "").to_ascii_lowercase();
+    let (number, unit) = text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(text.len()));
+    let scale = match unit {
+        "" | "b" => 1,
+        _ => {
+            let power = "kmgtp".find(unit.get(..1)?)? as u32 + 1;
+            match &unit[1..] {
+                "" | "i" | "ib" => 1024u128.pow(power),
+                "b" => 1000u128.pow(power),
+                _ => return None,
+            }
+        }
+    };
+    let number = number.trim_end();
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    if scale == 1 && !fraction.is_empty() {
+        return None;
+    }
+    let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
+    let divisor = 10u128.checked_pow(fraction.len().try_into().ok()?)?;
+    (digits.checked_mul(scale)? / divisor).try_into().ok()
+}
+
+/// Text from a trace, printed so that it cannot steer a terminal or reorder the text around it.
+///
+/// Control and direction characters become escapes. A precision shortens the text with an ellipsis.
+///
+/// ```
+/// use tensorheap::trace::Plain;
+///
+/// assert_eq!(Plain("a\x1b[2J").to_string(), "a\\u{1b}[2J");
+/// assert_eq!(format!("{:.6}", Plain("attention")), "atten…");
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct Plain<'a>(pub &'a str);
+
+impl fmt::Display for Plain<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let room = f.precision().unwrap_or(usize::MAX);
+        let mut plain = String::new();
+        for c in self.0.chars().take(room.saturating_add(1)) {
+            let steers = matches!(
+                c,
+                '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}'
+            );
+            if c.is_control() || steers || matches!(c, '\u{fffe}' | '\u{ffff}') {
+                write!(plain, "{}", c.escape_default())?;
+            } else {
+                plain.push(c);
+            }
+        }
+        if plain.chars().count() > room {
+            plain = plain.chars().take(room.saturating_sub(1)).chain(['…']).collect();
+        }
+        f.pad(&plain)
+    }
+}
+
+/// Text from a trace, quoted and kept short, for an error message.
+pub(super) struct Quoted<'a>(pub &'a str);
+
+impl fmt::Display for Quoted<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "\"{:.120}\"", Plain(self.0))
+    }
+}
