@@ -1,0 +1,277 @@
+//! Reserved memory, cut into spans that are split on allocation and merged on free.
+
+use std::num::NonZeroU32;
+use std::ops::{Index, IndexMut};
+
+use super::pool::Pool;
+use super::sharing::Sharing;
+use super::streams::{Epoch, Fence, StreamId};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SpanId(NonZeroU32);
+
+impl SpanId {
+    #[inline]
+    pub fn index(self) -> usize {
+        self.0.get() as usize - 1
+    }
+}
+
+/// A band of request sizes. Each has its own memory, so small blocks do not pin large runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Class(pub u8);
+
+impl Class {
+    pub const SMALL: Self = Self(0);
+    pub const LARGE: Self = Self(1);
+    pub const COUNT: usize = 6;
+
+    pub fn all() -> impl Iterator<Item = Self> {
+        (0..Self::COUNT as u8).map(Self)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    /// In the pool of its stream and class.
+    Free,
+    /// Out of the pools: a block, or about to be one.
+    Taken,
+    /// Dropped after use on several streams, and not yet ordered after them all.
+    Pending,
+    /// This record describes nothing.
+    Vacant,
+}
+
+pub struct Span {
+    pub address: u64,
+    pub size: usize,
+    pub state: State,
+    pub class: Class,
+    /// The stream that may use it without waiting.
+    pub stream: StreamId,
+    /// For a free span, the last epoch of `stream` that may have work on it.
+    pub epoch: Epoch,
+    /// The spans that touch it in the same address range.
+    pub below: Option<SpanId>,
+    pub above: Option<SpanId>,
+    /// For a free span, its place in its [`Pool`].
+    pub children: [Option<SpanId>; 2],
+    /// For a block, the bytes that were asked for.
+    pub requested: usize,
+    /// For a block that has left its stream or entered a graph.
+    pub sharing: Option<Box<Sharing>>,
+}
+
+impl Span {
+    pub fn end(&self) -> u64 {
+        self.address + self.size as u64
+    }
+
+    /// The work that may still use a free span.
+    pub fn fence(&self) -> Fence {
+        Fence { stream: self.stream, epoch: self.epoch }
+    }
+
+    #[inline]
+    fn pool(&self) -> usize {
+        pool_index(self.stream, self.class)
+    }
+}
+
+#[inline]
+fn pool_index(stream: StreamId, class: Class) -> usize {
+    stream.index() * Class::COUNT + usize::from(class.0)
+}
+
+#[derive(Default)]
+pub struct Table(Vec<Span>);
+
+impl Index<SpanId> for Table {
+    type Output = Span;
+
+    #[inline]
+    fn index(&self, id: SpanId) -> &Span {
+        &self.0[id.index()]
+    }
+}
+
+impl IndexMut<SpanId> for Table {
+    #[inline]
+    fn index_mut(&mut self, id: SpanId) -> &mut Span {
+        &mut self.0[id.index()]
+    }
+}
+
+/// Every span, and the pools of the free ones. Free neighbours never share a pool.
+#[derive(Default)]
+pub struct Spans {
+    table: Table,
+    vacant: Vec<SpanId>,
+    pools: Vec<Pool>,
+}
+
+impl Spans {
+    pub fn add_stream(&mut self, stream: StreamId) {
+        let pools = self.pools.len().max((stream.index() + 1) * Class::COUNT);
+        self.pools.resize_with(pools, Pool::new);
+    }
+
+    /// A taken span with no neighbours, on which no work is queued.
+    #[inline]
+    pub fn add(&mut self, address: u64, size: usize, stream: StreamId, class: Class) -> SpanId {
+        let span = Span {
+            address,
+            size,
+            state: State::Taken,
+            class,
+            stream,
+            epoch: Epoch::IDLE,
+            below: None,
+            above: None,
+            children: [None; 2],
+            requested: 0,
+            sharing: None,
+        };
+        if let Some(id) = self.vacant.pop() {
+            self[id] = span;
+            return id;
+        }
+        self.table.0.push(span);
+        let count = u32::try_from(self.table.0.len()).ok().and_then(NonZeroU32::new);
+        SpanId(count.expect("2^32 spans of 512 bytes outgrow any device"))
+    }
+
+    /// Forgets a taken span, which leaves a gap between its neighbours.
+    pub fn remove(&mut self, id: SpanId) {
+        self.link(self[id].below, None);
+        self.link(None, self[id].above);
+        self.vacate(id);
+    }
+
+    #[inline]
+    pub fn link(&mut self, below: Option<SpanId>, above: Option<SpanId>) {
+        if let Some(id) = below {
+            self[id].above = above;
+        }
+        if let Some(id) = above {
+            self[id].below = below;
+        }
+    }
+
+    #[inline]
+    pub fn best_fit(&self, stream: StreamId, class: Class, size: usize) -> Option<SpanId> {
+        self.pools[pool_index(stream, class)].best_fit(&self.table, size)
+    }
+
+    /// A pool's spans of at least `size` bytes, best fit first.
+    pub fn fits(&self, stream: StreamId, class: Class, size: usize) -> impl Iterator<Item = SpanId> {
+        self.pools[pool_index(stream, class)].fits(&self.table, size)
+    }
+
+    /// A stream's free spans of at least `size` bytes, in every class.
+    pub fn free_on(&self, stream: StreamId, size: usize) -> impl Iterator<Item = SpanId> {
+        Class::all().flat_map(move |class| self.fits(stream, class, size))
+    }
+
+    pub fn largest_free(&self) -> usize {
+        let largest = self.pools.iter().filter_map(|pool| pool.largest(&self.table));
+        largest.map(|id| self[id].size).max().unwrap_or(0)
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = SpanId> {
+        let ids = (1..=self.table.0.len() as u32).filter_map(NonZeroU32::new).map(SpanId);
+        ids.filter(|&id| self[id].state != State::Vacant)
+    }
+
+    /// Takes a whole free span out of its pool.
+    #[inline]
+    pub fn take(&mut self, id: SpanId) {
+        self.pools[self.table[id].pool()].remove(&mut self.table, id);
+        self[id].state = State::Taken;
+    }
+
+    /// Takes `size` bytes of a free span from `address` on, and leaves the rest free.
+    #[inline]
+    pub fn carve(&mut self, mut id: SpanId, address: u64, size: usize) -> SpanId {
+        self.take(id);
+        if address > self[id].address {
+            let below = id;
+            id = self.split(below, (address - self[below].address) as usize);
+            self.enpool(below);
+        }
+        if size < self[id].size {
+            let rest = self.split(id, size);
+            self.enpool(rest);
+        }
+        id
+    }
+
+    /// Frees a taken span for `fence.stream`, and returns the span that it has merged into.
+    #[inline]
+    pub fn release(&mut self, mut id: SpanId, fence: Fence) -> SpanId {
+        (self[id].stream, self[id].epoch) = (fence.stream, fence.epoch);
+        let pool = self[id].pool();
+        let joins = |span: &Span| span.state == State::Free && span.pool() == pool;
+        if let Some(below) = self[id].below.filter(|&below| joins(&self[below])) {
+            self.take(below);
+            self.absorb(below, id);
+            id = below;
+        }
+        if let Some(above) = self[id].above.filter(|&above| joins(&self[above])) {
+            self.take(above);
+            self.absorb(id, above);
+        }
+        self.enpool(id);
+        id
+    }
+
+    /// Cuts a taken span after `size` bytes, and returns the upper part.
+    #[inline]
+    pub fn split(&mut self, id: SpanId, size: usize) -> SpanId {
+        let Span { address, size: whole, stream, class, epoch, above, .. } = self[id];
+        let rest = self.add(address + size as u64, whole - size, stream, class);
+        self[rest].epoch = epoch;
+        self[id].size = size;
+        self.link(Some(id), Some(rest));
+        self.link(Some(rest), above);
+        rest
+    }
+
+    #[inline]
+    fn absorb(&mut self, id: SpanId, upper: SpanId) {
+        let Span { size, epoch, above, .. } = self[upper];
+        self[id].size += size;
+        self[id].epoch = self[id].epoch.max(epoch);
+        self.link(Some(id), above);
+        self.vacate(upper);
+    }
+
+    #[inline]
+    fn enpool(&mut self, id: SpanId) {
+        self[id].state = State::Free;
+        self.pools[self.table[id].pool()].insert(&mut self.table, id);
+    }
+
+    #[inline]
+    fn vacate(&mut self, id: SpanId) {
+        self[id].state = State::Vacant;
+        self.vacant.push(id);
+    }
+}
+
+impl Index<SpanId> for Spans {
+    type Output = Span;
+
+    #[inline]
+    fn index(&self, id: SpanId) -> &Span {
+        &self.table[id]
+    }
+}
+
+impl IndexMut<SpanId> for Spans {
+    #[inline]
+    fn index_mut(&mut self, id: SpanId) -> &mut Span {
+        &mut self.table[id]
+    }
+}

@@ -1,0 +1,72 @@
+//! What the allocator needs from a device.
+
+use crate::Result;
+
+/// The memory and event calls of one device, modelled on CUDA's driver API.
+///
+/// A driver reports exhausted memory as [`Error::OutOfMemory`](crate::Error::OutOfMemory), whose
+/// figures it may leave at their defaults. A call that fails must have changed nothing; the
+/// allocator tries a failed release again later.
+///
+/// Calls come from any thread, one at a time, under the allocator's lock, also while some stream
+/// is being captured into a graph. The allocator never asks for zero bytes, never frees, unmaps or
+/// releases memory that queued work may use, and never names a stream that has been dropped or is
+/// being captured.
+///
+/// ```
+/// use tensorheap::device::{Driver, SimulatedDriver};
+///
+/// let driver = SimulatedDriver::default();
+/// let bytes = driver.page_size().expect("it has virtual memory");
+/// let (address, page) = (driver.reserve_addresses(bytes)?, driver.create_page()?);
+/// driver.map(address, page)?;
+/// driver.set_access(address, bytes)?;
+/// assert_eq!(driver.stats().reserved_bytes, bytes);
+/// # Ok::<(), tensorheap::Error>(())
+/// ```
+pub trait Driver: Send + Sync {
+    /// A queue of work. The allocator holds it for as long as the [`Stream`](super::Stream) lives.
+    type Stream: Send;
+    /// A mark in a stream. It is recorded again and again, and destroyed by dropping it.
+    type Event: Send;
+    /// A handle to one page of physical memory.
+    type Page: Copy + Send;
+
+    /// The size of a page, a power of two, or `None` if the device has no virtual memory calls.
+    /// With pages the allocator asks for no segments, and without them for nothing else.
+    fn page_size(&self) -> Option<usize>;
+
+    /// Allocates plain memory, aligned to at least 256 bytes (`cuMemAlloc`).
+    fn allocate_segment(&self, bytes: usize) -> Result<u64>;
+    /// Frees what [`allocate_segment`](Self::allocate_segment) returned (`cuMemFree`).
+    fn free_segment(&self, address: u64) -> Result<()>;
+
+    /// Reserves a whole number of pages of addresses, page-aligned (`cuMemAddressReserve`).
+    fn reserve_addresses(&self, bytes: usize) -> Result<u64>;
+    /// Frees a whole reservation in which nothing is mapped (`cuMemAddressFree`).
+    fn free_addresses(&self, address: u64, bytes: usize) -> Result<()>;
+    /// Creates one page of physical memory (`cuMemCreate`).
+    fn create_page(&self) -> Result<Self::Page>;
+    /// Releases a page that is mapped nowhere (`cuMemRelease`).
+    fn release_page(&self, page: Self::Page) -> Result<()>;
+    /// Maps a page, which may be mapped at other addresses too (`cuMemMap`).
+    fn map(&self, address: u64, page: Self::Page) -> Result<()>;
+    /// Lets the device read and write a run of pages that were just mapped (`cuMemSetAccess`).
+    fn set_access(&self, address: u64, bytes: usize) -> Result<()>;
+    /// Unmaps the one page at `address` (`cuMemUnmap`).
+    fn unmap(&self, address: u64) -> Result<()>;
+
+    /// Creates an event (`cuEventCreate`).
+    fn create_event(&self) -> Result<Self::Event>;
+    /// Makes `event` stand for all the work queued on `stream` so far (`cuEventRecord`).
+    fn record_event(&self, event: &mut Self::Event, stream: &Self::Stream) -> Result<()>;
+    /// Whether the event's work has finished (`cuEventQuery`).
+    fn is_complete(&self, event: &Self::Event) -> Result<bool>;
+    /// Makes later work on `stream` wait for the event's work (`cuStreamWaitEvent`).
+    fn stream_wait(&self, stream: &Self::Stream, event: &Self::Event) -> Result<()>;
+    /// Blocks until the event's work has finished (`cuEventSynchronize`).
+    fn host_wait(&self, event: &Self::Event) -> Result<()>;
+    /// Blocks until all work has finished, that of dropped streams too (`cuCtxSynchronize`).
+    /// Only needed after the last event of a dropped stream could not be recorded.
+    fn synchronize(&self) -> Result<()>;
+}

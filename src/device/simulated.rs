@@ -1,0 +1,268 @@
+//! A device that only keeps books.
+
+use std::collections::HashMap;
+
+use super::Driver;
+use crate::sync::{self, Arc, Mutex, MutexGuard};
+use crate::{OutOfMemory, Result};
+
+/// Addresses stay below this, where JavaScript, and so PyTorch's viewer, counts exactly.
+const ADDRESS_LIMIT: u64 = 1 << 53;
+
+/// What kind of device a [`SimulatedDriver`] is.
+///
+/// ```
+/// use tensorheap::device::{Driver, SimulatedDriver, SimulatedOptions};
+///
+/// let mut options = SimulatedOptions::default();
+/// options.capacity_bytes = 80 << 30;
+/// assert!(SimulatedDriver::new(options).allocate_segment(81 << 30).is_err());
+/// ```
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct SimulatedOptions {
+    /// The device's memory. By default 4 TiB.
+    pub capacity_bytes: usize,
+    /// Its page size, a power of two, or `None` for no virtual memory. By default 2 MiB.
+    pub page_bytes: Option<usize>,
+    /// How many [ticks](SimulatedDriver::tick) queued work takes to finish. By default 1,000.
+    pub lag_ticks: u64,
+}
+
+impl Default for SimulatedOptions {
+    fn default() -> Self {
+        let capacity_bytes = usize::try_from(4u64 << 40).unwrap_or(usize::MAX);
+        Self { capacity_bytes, page_bytes: Some(2 << 20), lag_ticks: 1000 }
+    }
+}
+
+/// A [`SimulatedDriver`]'s own count of what was asked of it.
+///
+/// ```
+/// use tensorheap::device::{Driver, SimulatedDriver};
+///
+/// let driver = SimulatedDriver::default();
+/// driver.free_segment(driver.allocate_segment(4096)?)?;
+/// assert_eq!((driver.stats().driver_calls, driver.stats().peak_reserved_bytes), (2, 4096));
+/// # Ok::<(), tensorheap::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SimulatedStats {
+    /// Memory that has been created and not released.
+    pub reserved_bytes: usize,
+    /// The most that `reserved_bytes` has been.
+    pub peak_reserved_bytes: usize,
+    /// Calls that create, map, unmap or release memory.
+    pub driver_calls: u64,
+    /// Calls that wait for the device.
+    pub host_waits: u64,
+}
+
+/// A [`Driver`] with no memory behind its addresses. Clones are the same device.
+///
+/// Streams are numbers, and always busy: an event completes a fixed number of ticks after it was
+/// recorded, or when the host waits for it or for a later event of its stream.
+///
+/// ```
+/// use tensorheap::device::{CachingAllocator, SimulatedDriver};
+///
+/// let driver = SimulatedDriver::default();
+/// let block = CachingAllocator::new(driver.clone()).add_stream(0).allocate(80 << 30)?;
+/// assert_eq!(driver.stats().reserved_bytes, 80 << 30);
+/// # Ok::<(), tensorheap::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct SimulatedDriver {
+    options: SimulatedOptions,
+    books: Arc<Mutex<Books>>,
+}
+
+#[derive(Debug, Default)]
+struct Books {
+    stats: SimulatedStats,
+    /// The size of each segment, by address.
+    segments: HashMap<u64, usize>,
+    used_addresses: u64,
+    now: u64,
+    records: u64,
+    /// For each stream, the latest record that the host has waited for.
+    awaited: HashMap<u64, u64>,
+    /// The latest record before the host waited for the whole device.
+    synchronized: u64,
+}
+
+/// A point in a simulated stream.
+#[derive(Debug, Default)]
+pub struct SimulatedEvent {
+    stream: u64,
+    record: u64,
+    due: u64,
+}
+
+impl SimulatedDriver {
+    /// A device on which nothing is allocated.
+    ///
+    /// ```
+    /// # use tensorheap::device::{SimulatedDriver, SimulatedOptions};
+    /// let driver = SimulatedDriver::new(SimulatedOptions::default());
+    /// ```
+    pub fn new(options: SimulatedOptions) -> Self {
+        Self { options, books: Arc::new(Mutex::new(Books::default())) }
+    }
+
+    /// Lets time pass on the device.
+    ///
+    /// ```
+    /// # use tensorheap::device::{Driver, SimulatedDriver};
+    /// let driver = SimulatedDriver::default();
+    /// let mut event = driver.create_event()?;
+    /// driver.record_event(&mut event, &0)?;
+    /// assert!(!driver.is_complete(&event)?);
+    /// driver.tick(1000);
+    /// assert!(driver.is_complete(&event)?);
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    pub fn tick(&self, ticks: u64) {
+        let mut books = self.books();
+        books.now = books.now.saturating_add(ticks);
+    }
+
+    /// The figures of this moment.
+    ///
+    /// ```
+    /// # use tensorheap::device::SimulatedDriver;
+    /// assert_eq!(SimulatedDriver::default().stats().driver_calls, 0);
+    /// ```
+    pub fn stats(&self) -> SimulatedStats {
+        self.books().stats
+    }
+
+    fn books(&self) -> MutexGuard<'_, Books> {
+        sync::lock(&self.books)
+    }
+
+    fn page_bytes(&self) -> usize {
+        self.options.page_bytes.unwrap_or(0)
+    }
+
+    fn create(&self, bytes: usize) -> Result<()> {
+        let stats = &mut self.books().stats;
+        stats.driver_calls += 1;
+        if bytes > self.options.capacity_bytes - stats.reserved_bytes {
+            return Err(OutOfMemory { requested: bytes, ..OutOfMemory::default() }.into());
+        }
+        stats.reserved_bytes += bytes;
+        stats.peak_reserved_bytes = stats.peak_reserved_bytes.max(stats.reserved_bytes);
+        Ok(())
+    }
+
+    /// Counts a call, which gives back `released` bytes.
+    fn count(&self, released: usize) -> Result<()> {
+        let stats = &mut self.books().stats;
+        stats.driver_calls += 1;
+        stats.reserved_bytes = stats.reserved_bytes.saturating_sub(released);
+        Ok(())
+    }
+}
+
+impl Default for SimulatedDriver {
+    fn default() -> Self {
+        Self::new(SimulatedOptions::default())
+    }
+}
+
+impl Driver for SimulatedDriver {
+    type Stream = u64;
+    type Event = SimulatedEvent;
+    type Page = ();
+
+    fn page_size(&self) -> Option<usize> {
+        self.options.page_bytes
+    }
+
+    fn allocate_segment(&self, bytes: usize) -> Result<u64> {
+        let address = self.reserve_addresses(bytes)?;
+        self.create(bytes)?;
+        self.books().segments.insert(address, bytes);
+        Ok(address)
+    }
+
+    fn free_segment(&self, address: u64) -> Result<()> {
+        let bytes = self.books().segments.remove(&address);
+        self.count(bytes.unwrap_or(0))
+    }
+
+    fn reserve_addresses(&self, bytes: usize) -> Result<u64> {
+        let mut books = self.books();
+        // A gap before each range keeps 0 unused, and neighbours apart.
+        let address = (books.used_addresses + 1).next_multiple_of(self.page_bytes().max(512) as u64);
+        match address.checked_add(bytes as u64) {
+            Some(end) if end <= ADDRESS_LIMIT => books.used_addresses = end,
+            _ => return Err(OutOfMemory { requested: bytes, ..OutOfMemory::default() }.into()),
+        }
+        Ok(address)
+    }
+
+    fn free_addresses(&self, _address: u64, _bytes: usize) -> Result<()> {
+        Ok(())
+    }
+
+    fn create_page(&self) -> Result<()> {
+        self.create(self.page_bytes())
+    }
+
+    fn release_page(&self, (): ()) -> Result<()> {
+        self.count(self.page_bytes())
+    }
+
+    fn map(&self, _address: u64, (): ()) -> Result<()> {
+        self.count(0)
+    }
+
+    fn set_access(&self, _address: u64, _bytes: usize) -> Result<()> {
+        Ok(())
+    }
+
+    fn unmap(&self, _address: u64) -> Result<()> {
+        self.count(0)
+    }
+
+    fn create_event(&self) -> Result<SimulatedEvent> {
+        Ok(SimulatedEvent::default())
+    }
+
+    fn record_event(&self, event: &mut SimulatedEvent, &stream: &u64) -> Result<()> {
+        let mut books = self.books();
+        books.records += 1;
+        let due = books.now.saturating_add(self.options.lag_ticks);
+        *event = SimulatedEvent { stream, record: books.records, due };
+        Ok(())
+    }
+
+    fn is_complete(&self, event: &SimulatedEvent) -> Result<bool> {
+        let books = self.books();
+        let awaited = books.awaited.get(&event.stream).copied().unwrap_or(0);
+        Ok(event.due <= books.now || event.record <= awaited.max(books.synchronized))
+    }
+
+    fn stream_wait(&self, _stream: &u64, _event: &SimulatedEvent) -> Result<()> {
+        // All streams lag alike, so later work is due after the event anyway.
+        Ok(())
+    }
+
+    fn host_wait(&self, event: &SimulatedEvent) -> Result<()> {
+        let mut books = self.books();
+        books.stats.host_waits += 1;
+        let awaited = books.awaited.entry(event.stream).or_default();
+        *awaited = event.record.max(*awaited);
+        Ok(())
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        let mut books = self.books();
+        books.stats.host_waits += 1;
+        books.synchronized = books.records;
+        Ok(())
+    }
+}
