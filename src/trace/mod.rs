@@ -10,6 +10,7 @@ mod input;
 mod jsonl;
 mod names;
 mod operators;
+mod remat;
 mod text;
 
 pub use allocations::{AllocTrace, Event};
