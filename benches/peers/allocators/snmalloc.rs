@@ -1,0 +1,8 @@
+//! A suite of workloads on snmalloc.
+
+#[global_allocator]
+static HEAP: snmalloc_rs::SnMalloc = snmalloc_rs::SnMalloc;
+
+fn main() -> std::process::ExitCode {
+    suite::main()
+}

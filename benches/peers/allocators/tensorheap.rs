@@ -1,0 +1,8 @@
+//! A suite of workloads on tensorheap.
+
+#[global_allocator]
+static HEAP: tensorheap::TensorHeap = tensorheap::TensorHeap;
+
+fn main() -> std::process::ExitCode {
+    suite::main()
+}

@@ -1,0 +1,8 @@
+//! The suite with its live bytes counted.
+
+#[global_allocator]
+static HEAP: harness::Census = harness::Census;
+
+fn main() -> std::process::ExitCode {
+    programs::main()
+}
