@@ -205,6 +205,12 @@ impl Budget {
         self.0.chain().take_while(|&ours| !other.0.chain().any(|theirs| ptr::eq(ours, theirs))).count()
     }
 
+    /// Ends a charge that was [kept](Charge::keep).
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    pub(crate) fn refund(&self, bytes: usize) {
+        self.release(bytes, ALL_LEVELS);
+    }
+
     /// The error that a charge of `bytes` would get now, if it lacks room.
     pub(crate) fn shortage(&self, bytes: usize) -> Option<Error> {
         self.0.lacking(bytes, ALL_LEVELS).map(|full| refusal(full, bytes))
@@ -264,6 +270,12 @@ impl Charge {
     /// ```
     pub fn budget(&self) -> &Budget {
         &self.budget
+    }
+
+    /// Leaves the bytes counted, until [`Budget::refund`].
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    pub(crate) fn keep(mut self) {
+        self.bytes = 0;
     }
 }
 

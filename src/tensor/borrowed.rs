@@ -1,0 +1,357 @@
+//! Borrowed views of host elements.
+
+use super::walk::Strided;
+use super::{DefaultMemory, Element, Geometry, Number, Tensor, kernels, require_len};
+use crate::Result;
+use allocator_api2::alloc::Allocator;
+use std::fmt;
+use std::marker::PhantomData;
+use std::ptr::NonNull;
+
+/// How many elements `Debug` shows.
+const SHOWN: usize = 16;
+
+/// Host elements, borrowed for reading. It touches no reference count.
+///
+/// ```
+/// let tensor = tensorheap::tensor::Tensor::from_slice(&[2, 2], &[1, 2, 3, 4]);
+/// assert_eq!(tensor.view().select(1, 0)?.iter().collect::<Vec<_>>(), [1, 3]);
+/// # Ok::<(), tensorheap::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct View<'a, T: Element> {
+    pub(super) base: NonNull<T>,
+    pub(super) geometry: Geometry,
+    borrow: PhantomData<&'a [T]>,
+}
+
+/// Host elements, borrowed for writing: what is written here is written in the tensor.
+///
+/// ```
+/// let mut tensor = tensorheap::tensor::Tensor::zeros(&[2, 2]);
+/// tensor.view_mut()?.select(1, 0)?.fill(7);
+/// assert_eq!(tensor.as_slice()?, [7, 0, 7, 0]);
+/// # Ok::<(), tensorheap::Error>(())
+/// ```
+pub struct ViewMut<'a, T: Element> {
+    pub(super) base: NonNull<T>,
+    /// Never a broadcast.
+    pub(super) geometry: Geometry,
+    borrow: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: it is a `&[T]` with gaps, and elements are `Sync`.
+unsafe impl<T: Element> Send for View<'_, T> {}
+// SAFETY: as above.
+unsafe impl<T: Element> Sync for View<'_, T> {}
+// SAFETY: it is a `&mut [T]` with gaps, and elements are `Send` and `Sync`.
+unsafe impl<T: Element> Send for ViewMut<'_, T> {}
+// SAFETY: as above.
+unsafe impl<T: Element> Sync for ViewMut<'_, T> {}
+
+impl<'a, T: Element> View<'a, T> {
+    /// # Safety
+    /// The elements that `geometry` reaches from `base` are valid, and unchanged for `'a`.
+    #[inline]
+    pub(super) unsafe fn new(base: NonNull<T>, geometry: Geometry) -> Self {
+        Self { base, geometry, borrow: PhantomData }
+    }
+
+    #[inline]
+    pub(super) fn with_geometry(&self, geometry: Geometry) -> Self {
+        Self { geometry, ..*self }
+    }
+
+    #[inline]
+    pub(super) fn strided(&self) -> Strided<'_, T> {
+        Strided { base: self.base, geometry: &self.geometry }
+    }
+
+    /// Sees `values` as `shape`, in row-major order. Fails if their number differs.
+    ///
+    /// ```
+    /// assert_eq!(tensorheap::tensor::View::from_slice(&[2, 2], &[1, 2, 3, 4])?.get(&[1, 0]), Some(3));
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    pub fn from_slice(shape: &[usize], values: &'a [T]) -> Result<Self> {
+        require_len(shape, values.len())?;
+        // SAFETY: the geometry covers exactly the slice.
+        Ok(unsafe { Self::new(NonNull::from(values).cast(), Geometry::row_major(shape)) })
+    }
+
+    /// The elements as a slice. Fails unless they are contiguous.
+    ///
+    /// ```
+    /// # let tensor = tensorheap::tensor::Tensor::from_slice(&[2, 2], &[1, 2, 3, 4]);
+    /// assert_eq!(tensor.view().select(0, 1)?.as_slice()?, [3, 4]);
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    #[inline]
+    pub fn as_slice(&self) -> Result<&'a [T]> {
+        // SAFETY: the elements are borrowed for `'a`.
+        Ok(unsafe { self.strided().contiguous()?.as_ref() })
+    }
+
+    /// The element at `index`, if there is one.
+    ///
+    /// ```
+    /// # let tensor = tensorheap::tensor::Tensor::from_slice(&[2, 2], &[1, 2, 3, 4]);
+    /// assert_eq!((tensor.view().get(&[0, 1]), tensor.view().get(&[0, 2])), (Some(2), None));
+    /// ```
+    #[inline]
+    pub fn get(&self, index: &[usize]) -> Option<T> {
+        // SAFETY: the position is one of the view's.
+        self.geometry.position(index).map(|position| unsafe { self.base.add(position).read() })
+    }
+
+    /// The elements in row-major order.
+    ///
+    /// ```
+    /// # let tensor = tensorheap::tensor::Tensor::from_slice(&[2, 2], &[1, 2, 3, 4]);
+    /// assert!(tensor.view().transpose(0, 1)?.iter().eq([1, 3, 2, 4]));
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = T> + use<'a, T> {
+        let view = self.clone();
+        self.geometry.positions().map(move |position| {
+            // Takes the whole view, which unlike its pointer is `Send`.
+            let view = &view;
+            // SAFETY: the position is one of the view's.
+            unsafe { view.base.add(position).read() }
+        })
+    }
+
+    /// The sum of the elements, in a wide type: see [`Element::Sum`].
+    ///
+    /// ```
+    /// assert_eq!(tensorheap::tensor::Tensor::full(&[100], 200u8).view().sum(), 20_000);
+    /// ```
+    #[inline]
+    pub fn sum(&self) -> T::Sum {
+        // SAFETY: the elements are valid.
+        unsafe { kernels::sum(self.strided()) }
+    }
+
+    /// A contiguous copy in the default memory. Fails if that is exhausted.
+    ///
+    /// ```
+    /// # let tensor = tensorheap::tensor::Tensor::from_slice(&[2, 2], &[1, 2, 3, 4]);
+    /// assert_eq!(tensor.view().select(1, 1)?.to_tensor()?.as_slice()?, [2, 4]);
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    pub fn to_tensor(&self) -> Result<Tensor<T>> {
+        self.to_tensor_in(DefaultMemory::default())
+    }
+
+    /// A contiguous copy in `memory`. Fails if that is exhausted.
+    ///
+    /// ```
+    /// # use tensorheap::{arena::Scratch, tensor::Tensor};
+    /// let scratch = Scratch::new();
+    /// assert_eq!(Tensor::full(&[3], 1).view().to_tensor_in(&scratch)?.sum(), 3);
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    pub fn to_tensor_in<A: Allocator>(&self, memory: A) -> Result<Tensor<T, A>> {
+        // SAFETY: the copy is new, has this shape, and is written whole.
+        unsafe {
+            let copy = Tensor::allocate(self.shape(), false, memory)?;
+            kernels::convert::<T, T>(copy.strided(), self.strided());
+            Ok(copy)
+        }
+    }
+}
+
+impl<'a, T: Element> ViewMut<'a, T> {
+    /// # Safety
+    /// The elements that `geometry` reaches from `base` are valid, distinct, and nobody else's for `'a`.
+    #[inline]
+    pub(super) unsafe fn new(base: NonNull<T>, geometry: Geometry) -> Self {
+        Self { base, geometry, borrow: PhantomData }
+    }
+
+    /// Only for callers that consume `self`, and give the views that they make disjoint elements.
+    #[inline]
+    pub(super) fn with_geometry(&self, geometry: Geometry) -> Self {
+        Self { base: self.base, geometry, borrow: PhantomData }
+    }
+
+    #[inline]
+    fn strided(&self) -> Strided<'_, T> {
+        Strided { base: self.base, geometry: &self.geometry }
+    }
+
+    /// Sees `values` as `shape`, in row-major order. Fails if their number differs.
+    ///
+    /// ```
+    /// let mut values = [1, 2, 3, 4];
+    /// tensorheap::tensor::ViewMut::from_slice(&[2, 2], &mut values)?.select(1, 0)?.scale(10);
+    /// assert_eq!(values, [10, 2, 30, 4]);
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    pub fn from_slice(shape: &[usize], values: &'a mut [T]) -> Result<Self> {
+        require_len(shape, values.len())?;
+        // SAFETY: the geometry covers exactly the slice.
+        Ok(unsafe { Self::new(NonNull::from(values).cast(), Geometry::row_major(shape)) })
+    }
+
+    /// These elements, for reading.
+    ///
+    /// ```
+    /// assert_eq!(tensorheap::tensor::Tensor::full(&[2], 3).view_mut()?.view().sum(), 6);
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    #[inline]
+    pub fn view(&self) -> View<'_, T> {
+        // SAFETY: nothing is written while `self` is borrowed.
+        unsafe { View::new(self.base, self.geometry.clone()) }
+    }
+
+    /// These elements for a shorter time, so that this view outlasts a call that consumes one.
+    ///
+    /// ```
+    /// let mut tensor = tensorheap::tensor::Tensor::zeros(&[2, 2]);
+    /// let mut rows = tensor.view_mut()?;
+    /// for row in 0..2 {
+    ///     rows.reborrow().select(0, row)?.fill(row as u8);
+    /// }
+    /// assert_eq!(tensor.as_slice()?, [0, 0, 1, 1]);
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    #[inline]
+    pub fn reborrow(&mut self) -> ViewMut<'_, T> {
+        // SAFETY: `self` is unusable while it is borrowed.
+        unsafe { ViewMut::new(self.base, self.geometry.clone()) }
+    }
+
+    /// The elements as a slice. Fails unless they are contiguous.
+    ///
+    /// ```
+    /// let mut tensor = tensorheap::tensor::Tensor::from_slice(&[2, 2], &[1, 2, 3, 4]);
+    /// tensor.view_mut()?.select(0, 1)?.into_slice()?.reverse();
+    /// assert_eq!(tensor.as_slice()?, [1, 2, 4, 3]);
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    #[inline]
+    pub fn into_slice(self) -> Result<&'a mut [T]> {
+        // SAFETY: the elements are this view's alone for `'a`, and it is consumed.
+        Ok(unsafe { self.strided().contiguous()?.as_mut() })
+    }
+
+    /// The element at `index`, if there is one.
+    ///
+    /// ```
+    /// let mut tensor = tensorheap::tensor::Tensor::zeros(&[2, 2]);
+    /// *tensor.view_mut()?.get_mut(&[1, 0]).unwrap() = 5;
+    /// assert_eq!(tensor.as_slice()?, [0, 0, 5, 0]);
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    #[inline]
+    pub fn get_mut(&mut self, index: &[usize]) -> Option<&mut T> {
+        // SAFETY: the position is one of the view's.
+        self.geometry.position(index).map(|position| unsafe { self.base.add(position).as_mut() })
+    }
+
+    /// Sets every element to `value`.
+    ///
+    /// ```
+    /// let mut tensor = tensorheap::tensor::Tensor::zeros(&[4]);
+    /// tensor.view_mut()?.slice(0, .., 2)?.fill(true);
+    /// assert_eq!(tensor.as_slice()?, [true, false, true, false]);
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    #[inline]
+    pub fn fill(&mut self, value: T) {
+        // SAFETY: the elements are this view's alone.
+        unsafe { kernels::fill(self.strided(), value) }
+    }
+
+    /// Copies `source` in, converting as by [`Element::cast`]. Fails if the shapes differ.
+    ///
+    /// ```
+    /// let mut tensor = tensorheap::tensor::Tensor::from_slice(&[4], &[1, 2, 0, 0]);
+    /// let (left, mut right) = tensor.view_mut()?.split_at(0, 2)?;
+    /// right.copy_from(&left.view())?;
+    /// assert_eq!(tensor.as_slice()?, [1, 2, 1, 2]);
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    #[inline]
+    pub fn copy_from<U: Element>(&mut self, source: &View<'_, U>) -> Result<()> {
+        self.geometry.require_same_shape(&source.geometry)?;
+        // SAFETY: the shapes are equal, and the elements are this view's alone.
+        unsafe { kernels::convert(self.strided(), source.strided()) };
+        Ok(())
+    }
+}
+
+impl<T: Number> ViewMut<'_, T> {
+    /// `self *= factor`.
+    ///
+    /// ```
+    /// let mut tensor = tensorheap::tensor::Tensor::full(&[2], 3);
+    /// tensor.view_mut()?.slice(0, 1.., 1)?.scale(2);
+    /// assert_eq!(tensor.as_slice()?, [3, 6]);
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    #[inline]
+    pub fn scale(&mut self, factor: T) {
+        // SAFETY: the elements are this view's alone.
+        unsafe { kernels::scale(self.strided(), factor) }
+    }
+
+    /// `self += source`. Fails if the shapes differ.
+    ///
+    /// ```
+    /// # use tensorheap::tensor::{Tensor, View};
+    /// let mut tensor = Tensor::full(&[2, 2], 1);
+    /// tensor.view_mut()?.select(0, 0)?.add(&View::from_slice(&[2], &[1, 2])?)?;
+    /// assert_eq!(tensor.as_slice()?, [2, 3, 1, 1]);
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    #[inline]
+    pub fn add<U: Element>(&mut self, source: &View<'_, U>) -> Result<()> {
+        self.add_scaled(1u8.cast(), source)
+    }
+
+    /// `self += factor * source`, in one pass. Fails if the shapes differ.
+    ///
+    /// ```
+    /// # use tensorheap::tensor::{Tensor, View};
+    /// let mut tensor = Tensor::full(&[2], 1.0f32);
+    /// tensor.view_mut()?.add_scaled(0.5, &View::from_slice(&[2], &[2u8, 4])?)?;
+    /// assert_eq!(tensor.as_slice()?, [2.0, 3.0]);
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    #[inline]
+    pub fn add_scaled<U: Element>(&mut self, factor: T, source: &View<'_, U>) -> Result<()> {
+        self.geometry.require_same_shape(&source.geometry)?;
+        // SAFETY: the shapes are equal, and the elements are this view's alone.
+        unsafe { kernels::add_scaled(self.strided(), factor, source.strided(), false) };
+        Ok(())
+    }
+}
+
+/// Equal shapes and equal elements, however they are laid out.
+impl<T: Element> PartialEq<View<'_, T>> for View<'_, T> {
+    fn eq(&self, other: &View<'_, T>) -> bool {
+        self.shape() == other.shape()
+            && match self.is_contiguous() && other.is_contiguous() {
+                true => self.as_slice().ok() == other.as_slice().ok(),
+                false => self.iter().eq(other.iter()),
+            }
+    }
+}
+
+impl<T: Element> fmt::Debug for View<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{:?} ", T::DTYPE, self.shape())?;
+        let mut list = f.debug_list();
+        list.entries(self.iter().take(SHOWN));
+        if self.len() > SHOWN { list.finish_non_exhaustive() } else { list.finish() }
+    }
+}
+
+impl<T: Element> fmt::Debug for ViewMut<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.view().fmt(f)
+    }
+}

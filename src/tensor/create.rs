@@ -1,0 +1,205 @@
+//! Constructors.
+
+use super::geometry::shape_error;
+use super::{DefaultMemory, Element, Memory, Tensor, checked_len};
+use crate::{Error, Result};
+use allocator_api2::alloc::Allocator;
+use std::mem::MaybeUninit;
+
+/// From the fallible constructor that takes a memory, makes the three that panic or use the default one.
+macro_rules! constructors {
+    ($(
+        #[doc = $what:literal]
+        #[example($arguments:literal => $values:literal)]
+        fn $plain:ident, $fallible:ident, $plain_in:ident, $fallible_in:ident<$bound:ident>
+            ($($name:ident: $type:ty),*; $memory:ident) $body:block
+    )*) => {$(
+        impl<T: Element> Tensor<T> {
+            #[doc = concat!($what, "\n\n# Panics\nWhere [`Self::", stringify!($fallible), "`] fails.")]
+            #[doc = constructors!(@example $plain($arguments) "" => $values)]
+            #[inline]
+            #[track_caller]
+            pub fn $plain($($name: $type),*) -> Self {
+                Self::$plain_in($($name,)* DefaultMemory::default())
+            }
+
+            #[doc = concat!($what, "\n\n# Errors\nAs for [`Self::", stringify!($fallible_in), "`].")]
+            #[doc = constructors!(@example $fallible($arguments) "?" => $values)]
+            #[inline]
+            pub fn $fallible($($name: $type),*) -> Result<Self> {
+                Self::$fallible_in($($name,)* DefaultMemory::default())
+            }
+        }
+
+        impl<T: Element, M: $bound> Tensor<T, M> {
+            #[doc = concat!($what, "\n\n# Panics\nWhere [`Self::", stringify!($fallible_in), "`] fails.")]
+            #[doc = constructors!(@example $plain_in($arguments, ", tensorheap::TensorHeap") "" => $values)]
+            #[inline]
+            #[track_caller]
+            pub fn $plain_in($($name: $type,)* $memory: M) -> Self {
+                match Self::$fallible_in($($name,)* $memory) {
+                    Ok(tensor) => tensor,
+                    Err(error) => fail(error),
+                }
+            }
+
+            #[doc = $what]
+            ///
+            /// # Errors
+            /// [`Error::Shape`] if the shape overflows or does not suit the data; [`Error::OutOfMemory`].
+            #[doc = constructors!(@example $fallible_in($arguments, ", tensorheap::TensorHeap") "?" => $values)]
+            #[inline]
+            pub fn $fallible_in($($name: $type,)* $memory: M) -> Result<Self> $body
+        }
+    )*};
+    (@example $name:ident($($arguments:literal),*) $unwrap:literal => $values:literal) => {
+        concat!(
+            "\n```\n# use tensorheap::tensor::Tensor;\nlet tensor = Tensor::<i32, _>::", stringify!($name),
+            "(", $($arguments,)* ")", $unwrap, ";\nassert_eq!(tensor.as_slice()?, ", $values,
+            ");\n# Ok::<(), tensorheap::Error>(())\n```"
+        )
+    };
+}
+
+#[cold]
+#[track_caller]
+pub(super) fn fail(error: Error) -> ! {
+    panic!("{error}")
+}
+
+constructors! {
+    /// A tensor of zeros.
+    #[example("&[2, 2]" => "[0, 0, 0, 0]")]
+    fn zeros, try_zeros, zeros_in, try_zeros_in<Memory>(shape: &[usize]; memory) {
+        // SAFETY: it is zeroed.
+        unsafe { Self::allocate(shape, true, memory) }
+    }
+
+    /// A tensor with `value` everywhere.
+    #[example("&[3], 7" => "[7, 7, 7]")]
+    fn full, try_full, full_in, try_full_in<Memory>(shape: &[usize], value: T; memory) {
+        // SAFETY: it is new, and is written whole or dropped.
+        unsafe {
+            let tensor = Self::allocate(shape, false, memory)?;
+            tensor.memory().fill(tensor.operand(), value)?;
+            Ok(tensor)
+        }
+    }
+
+    /// A tensor of `element(index)`, where the index counts elements in row-major order.
+    #[example("&[2, 2], |index| 10 * index as i32" => "[0, 10, 20, 30]")]
+    fn from_fn, try_from_fn, from_fn_in, try_from_fn_in<Allocator>
+        (shape: &[usize], element: impl FnMut(usize) -> T; memory)
+    {
+        let write = |writer: &mut Writer<'_, T>| writer.write_iter((0..writer.remaining()).map(element));
+        Self::try_build_in(shape, write, memory)
+    }
+
+    /// A copy of `values`, in row-major order.
+    #[example("&[2, 2], &[1, 2, 3, 4]" => "[1, 2, 3, 4]")]
+    fn from_slice, try_from_slice, from_slice_in, try_from_slice_in<Allocator>
+        (shape: &[usize], values: &[T]; memory)
+    {
+        require_len(shape, values.len())?;
+        Self::try_build_in(shape, |writer| writer.write(values), memory)
+    }
+
+    /// A tensor that `write` fills, with no zeroing first. It must write every element; its error is passed on.
+    #[example("&[3], |writer| { writer.write(&[1])?; writer.write_iter(2..4) }" => "[1, 2, 3]")]
+    fn build, try_build, build_in, try_build_in<Allocator>
+        (shape: &[usize], write: impl FnOnce(&mut Writer<'_, T>) -> Result<()>; memory)
+    {
+        // SAFETY: it is dropped below unless the writer got to its end.
+        let tensor = unsafe { Self::allocate(shape, false, memory) }?;
+        let start = tensor.storage.block().start.cast().as_ptr();
+        // SAFETY: the tensor's own elements, which nobody else can reach.
+        let mut writer = Writer { shape, rest: unsafe { std::slice::from_raw_parts_mut(start, tensor.len()) } };
+        write(&mut writer)?;
+        match writer.remaining() {
+            0 => Ok(tensor),
+            missing => Err(shape_error(format_args!("{missing} elements of shape {shape:?} were not written"))),
+        }
+    }
+}
+
+#[inline]
+pub(crate) fn require_len(shape: &[usize], len: usize) -> Result<()> {
+    match checked_len(shape)? {
+        needed if needed == len => Ok(()),
+        needed => Err(shape_error(format_args!("shape {shape:?} needs {needed} elements, found {len}"))),
+    }
+}
+
+/// Fills a new tensor in row-major order, and knows how far it got. See [`Tensor::build`].
+///
+/// ```
+/// use tensorheap::tensor::Tensor;
+///
+/// let rows = [[1.0f32, 2.0], [3.0, 4.0]];
+/// let batch = Tensor::try_build(&[2, 2], |writer| rows.iter().try_for_each(|row| writer.write(row)))?;
+/// assert_eq!(batch.sum(), 10.0);
+/// # Ok::<(), tensorheap::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Writer<'a, T> {
+    shape: &'a [usize],
+    rest: &'a mut [MaybeUninit<T>],
+}
+
+impl<T: Element> Writer<'_, T> {
+    /// How many elements are still to be written.
+    ///
+    /// ```
+    /// # use tensorheap::tensor::Tensor;
+    /// let padded = Tensor::build(&[4], |writer| {
+    ///     writer.write(&[7, 8])?;
+    ///     writer.write_iter(std::iter::repeat_n(0, writer.remaining()))
+    /// });
+    /// assert_eq!(padded.as_slice().unwrap(), [7, 8, 0, 0]);
+    /// ```
+    #[inline]
+    pub fn remaining(&self) -> usize {
+        self.rest.len()
+    }
+
+    /// Appends `values`.
+    ///
+    /// # Errors
+    /// [`Error::Shape`] if they do not fit. None is written then.
+    ///
+    /// ```
+    /// assert!(tensorheap::tensor::Tensor::try_build(&[1], |writer| writer.write(&[1, 2])).is_err());
+    /// ```
+    #[inline]
+    pub fn write(&mut self, values: &[T]) -> Result<()> {
+        let Some(next) = self.rest.split_off_mut(..values.len()) else { return Err(self.overfull()) };
+        next.write_copy_of_slice(values);
+        Ok(())
+    }
+
+    /// Appends all of `values`.
+    ///
+    /// # Errors
+    /// [`Error::Shape`] if they do not fit. None counts as written then.
+    ///
+    /// ```
+    /// assert_eq!(tensorheap::tensor::Tensor::build(&[4], |writer| writer.write_iter(1..5u8)).sum(), 10);
+    /// ```
+    #[inline]
+    pub fn write_iter(&mut self, values: impl IntoIterator<Item = T>) -> Result<()> {
+        let (mut values, mut written) = (values.into_iter(), 0);
+        for (place, value) in self.rest.iter_mut().zip(&mut values) {
+            place.write(value);
+            written += 1;
+        }
+        if written == self.remaining() && values.next().is_some() {
+            return Err(self.overfull());
+        }
+        self.rest = &mut std::mem::take(&mut self.rest)[written..];
+        Ok(())
+    }
+
+    fn overfull(&self) -> Error {
+        shape_error(format_args!("more elements were written than shape {:?} holds", self.shape))
+    }
+}

@@ -1,0 +1,224 @@
+//! What a tensor needs of the memory that it lives in.
+
+use super::{Element, Geometry, Number};
+use crate::arena::{Aligned, Budget};
+use crate::{Result, TensorHeap};
+use std::alloc::Layout;
+use std::fmt;
+use std::ptr::NonNull;
+
+/// Where tensors live unless told otherwise.
+///
+/// ```
+/// use tensorheap::tensor::{DefaultMemory, Tensor};
+///
+/// let _: Tensor<f32> = Tensor::zeros_in(&[2], DefaultMemory::default());
+/// ```
+pub type DefaultMemory = Aligned<TensorHeap>;
+
+/// The place that a memory belongs to.
+///
+/// ```
+/// use tensorheap::tensor::{Device, Tensor};
+///
+/// assert_eq!(Tensor::<f32>::zeros(&[2]).device(), Device::Host);
+/// assert_eq!(Device::Cuda(1).to_string(), "cuda:1");
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Device {
+    /// The CPU's own memory.
+    Host,
+    /// The CUDA device of this ordinal.
+    Cuda(usize),
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Host => f.write_str("host"),
+            Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
+        }
+    }
+}
+
+/// Memory that can hold a tensor: every allocator-api2 `Allocator`, and a device's memory. Sealed.
+///
+/// ```
+/// use tensorheap::tensor::{Memory, Tensor};
+///
+/// fn ones<M: Memory>(memory: M) -> tensorheap::Result<Tensor<f32, M>> {
+///     Tensor::try_full_in(&[2, 2], 1.0, memory)
+/// }
+/// assert_eq!(ones(&tensorheap::arena::Scratch::new())?.sum(), 4.0);
+/// # Ok::<(), tensorheap::Error>(())
+/// ```
+pub trait Memory: Backend {}
+
+impl<M: Backend> Memory for M {}
+
+/// A handle to one allocation. Every tensor that shares the allocation holds a clone.
+pub trait Block: Clone + Send + Sync {
+    /// The size that was asked for.
+    fn bytes(&self) -> usize;
+
+    /// Where it starts, in its device's address space.
+    fn address(&self) -> u64;
+
+    /// Whether [`Backend::allocate_block`] made it, rather than a `Vec` or a file.
+    fn is_native(&self) -> bool {
+        true
+    }
+}
+
+/// The elements that an operation reads or writes. The geometry lies within the block.
+#[derive(Debug)]
+pub struct Operand<'a, B> {
+    pub(crate) block: &'a B,
+    pub(crate) geometry: &'a Geometry,
+}
+
+/// The private side of [`Memory`].
+///
+/// # Safety
+/// A block has the size asked for, is 64-byte aligned, and stays valid until it is released through this
+/// memory or a clone of it. An operation that returns `Ok` has written, or queued the writing of, every
+/// element of its target, and nothing else. No operation reads its target unless it says so.
+///
+/// All operations ask the same of their callers: the operands are on this device, have one shape, and hold
+/// elements of the types named; whatever is read is initialised; the target is not a broadcast, and nobody
+/// else is using its block.
+pub unsafe trait Backend {
+    type Block: Block;
+
+    fn device(&self) -> Device;
+
+    /// A block of `bytes`, which may be none.
+    fn allocate_block(&self, bytes: usize, zeroed: bool) -> Result<Self::Block>;
+
+    /// Called once, by the last owner, for blocks that dropping does not free.
+    ///
+    /// # Safety
+    /// The block is this memory's, and is not used again.
+    unsafe fn release_block(&self, _block: &Self::Block) {}
+
+    /// Host memory for a reference count, where this memory has some that no budget counts.
+    fn allocate_header(&self, _layout: Layout) -> Option<NonNull<u8>> {
+        None
+    }
+
+    /// # Safety
+    /// The header came from [`Self::allocate_header`] with this layout.
+    unsafe fn release_header(&self, _header: NonNull<u8>, _layout: Layout) {}
+
+    /// The budgets that this memory charges by itself.
+    fn budgets(&self) -> Vec<Budget> {
+        Vec::new()
+    }
+
+    /// `target = value`.
+    ///
+    /// # Safety
+    /// See the trait.
+    unsafe fn fill<T: Element>(&self, target: Operand<'_, Self::Block>, value: T) -> Result<()>;
+
+    /// `target = source`, from `U` to `T`: a copy of the bits if they are the same type.
+    ///
+    /// # Safety
+    /// See the trait.
+    unsafe fn convert<T: Element, U: Element>(
+        &self,
+        target: Operand<'_, Self::Block>,
+        source: Operand<'_, Self::Block>,
+    ) -> Result<()>;
+
+    /// `target *= factor`.
+    ///
+    /// # Safety
+    /// See the trait. It reads the target.
+    unsafe fn scale<T: Number>(&self, target: Operand<'_, Self::Block>, factor: T) -> Result<()>;
+
+    /// `target += factor * source`, from `U` into `T`. If asked to `check`, and it can tell without waiting,
+    /// returns whether all of `source` was finite.
+    ///
+    /// # Safety
+    /// See the trait. It reads the target.
+    unsafe fn add_scaled<T: Number, U: Element>(
+        &self,
+        target: Operand<'_, Self::Block>,
+        factor: T,
+        source: Operand<'_, Self::Block>,
+        check: bool,
+    ) -> Result<Option<bool>>;
+}
+
+/// Makes `Budgeted<$memory>` a [`Memory`] with the same blocks, for a memory that is not an `Allocator`.
+/// One generic implementation would overlap with that for allocators.
+#[allow(unused_macros)]
+macro_rules! budgeted_memory {
+    ([$($generics:tt)*] $memory:ty) => {
+        const _: () = {
+            use $crate::Result;
+            use $crate::arena::{Budget, Budgeted};
+            use $crate::tensor::{Backend, Device, Element, Number, Operand};
+
+            // SAFETY: every call goes to the memory underneath, under the same contract.
+            unsafe impl<$($generics)*> Backend for Budgeted<$memory> {
+                type Block = <$memory as Backend>::Block;
+
+                fn device(&self) -> Device {
+                    Backend::device(self.inner())
+                }
+
+                fn allocate_block(&self, bytes: usize, zeroed: bool) -> Result<Self::Block> {
+                    let charge = self.budget().charge(bytes)?;
+                    let block = self.inner().allocate_block(bytes, zeroed)?;
+                    charge.keep();
+                    Ok(block)
+                }
+
+                unsafe fn release_block(&self, block: &Self::Block) {
+                    // SAFETY: the caller's contract.
+                    unsafe { self.inner().release_block(block) };
+                    self.budget().refund($crate::tensor::Block::bytes(block));
+                }
+
+                fn budgets(&self) -> Vec<Budget> {
+                    vec![self.budget().clone()]
+                }
+
+                unsafe fn fill<T: Element>(&self, target: Operand<'_, Self::Block>, value: T) -> Result<()> {
+                    // SAFETY: the caller's contract.
+                    unsafe { Backend::fill(self.inner(), target, value) }
+                }
+
+                unsafe fn convert<T: Element, U: Element>(
+                    &self,
+                    target: Operand<'_, Self::Block>,
+                    source: Operand<'_, Self::Block>,
+                ) -> Result<()> {
+                    // SAFETY: the caller's contract.
+                    unsafe { Backend::convert::<T, U>(self.inner(), target, source) }
+                }
+
+                unsafe fn scale<T: Number>(&self, target: Operand<'_, Self::Block>, factor: T) -> Result<()> {
+                    // SAFETY: the caller's contract.
+                    unsafe { Backend::scale(self.inner(), target, factor) }
+                }
+
+                unsafe fn add_scaled<T: Number, U: Element>(
+                    &self,
+                    target: Operand<'_, Self::Block>,
+                    factor: T,
+                    source: Operand<'_, Self::Block>,
+                    check: bool,
+                ) -> Result<Option<bool>> {
+                    // SAFETY: the caller's contract.
+                    unsafe { Backend::add_scaled::<T, U>(self.inner(), target, factor, source, check) }
+                }
+            }
+        };
+    };
+}
+#[allow(unused_imports)]
+pub(crate) use budgeted_memory;
