@@ -36,6 +36,12 @@ pub trait Driver: Send + Sync {
     /// With pages the allocator asks for no segments, and without them for nothing else.
     fn page_size(&self) -> Option<usize>;
 
+    /// All the memory of the device (`cuDeviceTotalMem`), if known. It lets a hopeless request fail
+    /// at once instead of after filling the device.
+    fn capacity(&self) -> Option<usize> {
+        None
+    }
+
     /// Allocates plain memory, aligned to at least 256 bytes (`cuMemAlloc`).
     fn allocate_segment(&self, bytes: usize) -> Result<u64>;
     /// Frees what [`allocate_segment`](Self::allocate_segment) returned (`cuMemFree`).

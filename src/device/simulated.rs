@@ -181,6 +181,10 @@ impl Driver for SimulatedDriver {
         self.options.page_bytes
     }
 
+    fn capacity(&self) -> Option<usize> {
+        Some(self.options.capacity_bytes)
+    }
+
     fn allocate_segment(&self, bytes: usize) -> Result<u64> {
         let address = self.reserve_addresses(bytes)?;
         self.create(bytes)?;

@@ -8,8 +8,9 @@ use crate::{Error, Result};
 
 /// The segments and blocks of one moment, and the actions that led to it.
 ///
-/// A segment is a run of mapped addresses that holds blocks. Streams are numbered from 0 in the
-/// order in which they were added. There are no stack frames.
+/// It shows physical memory: a segment is a run of memory in one stream's hands, and a block that
+/// was stitched from scattered pages appears as its pieces. Streams are numbered from 0, and a
+/// dropped stream's number is used again. There are no stack frames.
 ///
 /// ```
 /// use tensorheap::device::{CachingAllocator, DeviceOptions, SimulatedDriver};
@@ -79,15 +80,10 @@ impl History {
         self.limit > 0
     }
 
-    #[inline]
     pub fn note(&mut self, action: &'static str, address: u64, size: usize, stream: usize) {
-        if self.is_on() {
-            self.push(action, address, size, stream);
+        if !self.is_on() {
+            return;
         }
-    }
-
-    #[cold]
-    fn push(&mut self, action: &'static str, address: u64, size: usize, stream: usize) {
         if self.entries.len() == self.limit {
             self.entries.pop_front();
         }

@@ -52,6 +52,6 @@ pub struct DeviceStats {
     pub host_waits: u64,
     /// Times that one stream was made to wait for another.
     pub stream_waits: u64,
-    /// Cached memory that was mapped at a new address.
+    /// Memory that was mapped at a further address, to serve a block from scattered pages.
     pub moved_bytes: u64,
 }

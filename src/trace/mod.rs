@@ -11,8 +11,10 @@ mod jsonl;
 mod names;
 mod operators;
 mod remat;
+mod simulate;
 mod text;
 
 pub use allocations::{AllocTrace, Event};
 pub use operators::OpTrace;
+pub use simulate::{SimulateOptions, Simulation};
 pub use text::{Bytes, Plain};

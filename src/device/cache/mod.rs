@@ -1,47 +1,102 @@
 //! The allocator's state and policy, with no lock of its own.
+//!
+//! | file | job |
+//! |---|---|
+//! | this one | a cache hit and a free |
+//! | `miss` | everything else that a request may need, cheapest first |
+//! | `spans`, `pool` | splitting, merging and finding free memory |
+//! | `streams` | what has finished, and waiting for what has not |
+//! | `sharing` | blocks on several streams and in graphs |
+//! | `pages`, `views`, `stitch` | memory from virtual memory calls, and moving it |
+//! | `segments` | memory from plain allocations |
+//! | `ledger` | the cap, and undoing calls |
+//! | `release` | giving memory back |
+//! | `inspect`, `check` | statistics, snapshots and the checker |
 
+#[cfg(any(test, fuzzing))]
+mod check;
+mod inspect;
+mod ledger;
+mod miss;
+mod pages;
 mod pool;
+mod release;
+mod segments;
 mod sharing;
 mod spans;
+mod stitch;
 mod streams;
+mod views;
 
+use ledger::Ledger;
+use pages::Homes;
 pub(super) use sharing::GraphId;
 use sharing::{Graphs, Pending};
-use spans::{Class, SpanId, Spans, State};
+use spans::{Class, SpanId, Spans};
 pub(super) use streams::StreamId;
 use streams::{Fence, Streams};
+use views::Views;
 
-use super::snapshot::{History, Snapshot};
+use super::snapshot::History;
 use super::{Access, DeviceOptions, DeviceStats, Driver};
-use crate::{Error, OutOfMemory, Result};
+use crate::Result;
 
+/// Sizes are rounded up to this, as in PyTorch. Less would break the alignment that kernels assume.
+const GRAIN: usize = 512;
+/// Requests up to this share pages with each other only. More strands free memory among them; less
+/// lets them break up the large runs.
+const SMALL_LIMIT: usize = 1 << 20;
+/// No device comes near this, and sums of such sizes cannot overflow.
+const MAX_REQUEST: usize = usize::MAX >> if usize::BITS < 64 { 1 } else { 8 };
+
+/// Where a block is.
 #[derive(Clone, Copy)]
 pub struct Place {
     pub span: SpanId,
     pub address: u64,
 }
 
+/// Each reserved byte is litter in the ledger, or lies in exactly one span that is free, pending,
+/// lent, or a block that is not stitched. Only the holder of the allocator's lock touches any of it.
 pub struct Cache<D: Driver> {
     spans: Spans,
     streams: Streams<D>,
+    /// The page size, or `None` if memory comes in segments.
+    page: Option<usize>,
+    small_limit: usize,
+    homes: Homes<D::Page>,
+    views: Views,
     pending: Vec<Pending>,
     pending_bytes: usize,
     graphs: Graphs,
+    /// The most bytes needed at once since the cache was emptied, as seen at misses.
+    high_water: usize,
+    ledger: Ledger<D>,
+    /// The figures that no other field keeps.
     stats: DeviceStats,
     history: History,
     ordinal: usize,
+    /// Last, so that it outlives the events and streams.
     driver: D,
 }
 
 impl<D: Driver> Cache<D> {
     pub fn new(driver: D, options: DeviceOptions) -> Self {
+        let is_usable = |page: &usize| page.is_power_of_two() && *page > GRAIN;
+        let page = driver.page_size().filter(is_usable).filter(|_| !options.plain_segments);
         Self {
             spans: Spans::default(),
             streams: Streams::new(),
+            page,
+            small_limit: page.map_or(SMALL_LIMIT, |page| SMALL_LIMIT.min(page / 2)),
+            homes: Homes::new(),
+            views: Views::default(),
             pending: Vec::new(),
             pending_bytes: 0,
             graphs: Graphs::default(),
-            stats: DeviceStats { cap_bytes: options.cap_bytes, ..DeviceStats::default() },
+            high_water: 0,
+            ledger: Ledger::new(&driver, options.cap_bytes),
+            stats: DeviceStats::default(),
             history: History::new(options.history_entries),
             ordinal: options.ordinal,
             driver,
@@ -58,37 +113,34 @@ impl<D: Driver> Cache<D> {
         self.streams.retire(&self.driver, id)
     }
 
+    /// `bytes` is not 0.
+    #[inline]
     pub fn allocate(&mut self, stream: StreamId, bytes: usize) -> Result<Place> {
-        let size = bytes.checked_next_multiple_of(512).ok_or_else(|| self.exhausted(bytes))?;
-        let span = match self.spans.best_fit(stream, Class::SMALL, size) {
-            Some(id) => self.spans.carve(id, self.spans[id].address, size),
-            None => {
-                let address = self.grow(size).or_else(|_| self.empty().and_then(|()| self.grow(size)))?;
-                self.spans.add(address, size, stream, Class::SMALL)
-            }
+        if bytes > MAX_REQUEST {
+            return Err(self.out_of_memory(stream, bytes));
+        }
+        let size = bytes.next_multiple_of(GRAIN);
+        let class = self.class_of(size);
+        let span = match self.spans.best_fit(stream, class, size) {
+            Some(id) => self.spans.carve_low(id, size),
+            None => self.miss(Request { stream, class, size }, bytes)?,
         };
         self.spans[span].requested = bytes;
-        self.stats.requested_bytes += bytes;
-        self.stats.allocated_bytes += size;
+        let stats = &mut self.stats;
+        stats.num_allocs += 1;
+        stats.requested_bytes += bytes;
+        stats.allocated_bytes += size;
+        stats.peak_requested_bytes = stats.peak_requested_bytes.max(stats.requested_bytes);
+        stats.peak_allocated_bytes = stats.peak_allocated_bytes.max(stats.allocated_bytes);
         if let Some(graph) = self.streams[stream].capture {
             self.keep(graph, span, Access::Write);
         }
+        self.note_block("alloc", span);
         Ok(Place { span, address: self.spans[span].address })
     }
 
-    fn grow(&mut self, size: usize) -> Result<u64> {
-        if self.stats.cap_bytes.is_some_and(|cap| size > cap.saturating_sub(self.stats.reserved_bytes)) {
-            return Err(self.exhausted(size));
-        }
-        let address = self.driver.allocate_segment(size)?;
-        self.stats.reserved_bytes += size;
-        Ok(address)
-    }
-
-    fn exhausted(&self, requested: usize) -> Error {
-        OutOfMemory { requested, limit: self.stats.cap_bytes, ..OutOfMemory::default() }.into()
-    }
-
+    /// One holder of a block lets go.
+    #[inline]
     pub fn free(&mut self, id: SpanId) {
         if self.spans[id].sharing.is_some() {
             return self.free_shared(id);
@@ -97,65 +149,38 @@ impl<D: Driver> Cache<D> {
         self.recycle(id, self.streams.now(self.spans[id].stream));
     }
 
+    #[inline]
+    fn class_of(&self, size: usize) -> Class {
+        match self.page {
+            Some(_) => Class(u8::from(size > self.small_limit)),
+            None => segments::class_of(size),
+        }
+    }
+
+    #[inline]
     fn count_free(&mut self, id: SpanId) {
+        self.stats.num_frees += 1;
         self.stats.requested_bytes -= self.spans[id].requested;
         self.stats.allocated_bytes -= self.spans[id].size;
+        self.note_block("free_requested", id);
     }
 
+    /// Puts a block's memory in the pools of `fence.stream`. The fence covers all work on it.
+    #[inline]
     fn recycle(&mut self, id: SpanId, fence: Fence) {
-        self.spans.release(id, fence);
-    }
-
-    pub fn empty(&mut self) -> Result<()> {
-        for id in self.streams.ids() {
-            self.streams.wait(&self.driver, self.streams.now(id))?;
-        }
-        for Pending { span, fences } in std::mem::take(&mut self.pending) {
-            self.pending_bytes -= self.spans[span].size;
-            self.recycle(span, fences[0]);
-        }
-        for id in self.spans.ids().collect::<Vec<_>>() {
-            let span = &self.spans[id];
-            if span.state == State::Free && span.below.is_none() && span.above.is_none() {
-                self.driver.free_segment(span.address)?;
-                self.stats.reserved_bytes -= span.size;
-                self.spans.take(id);
-                self.spans.remove(id);
-            }
-        }
-        Ok(())
-    }
-
-    pub fn set_cap(&mut self, cap_bytes: Option<usize>) -> Result<()> {
-        if cap_bytes.is_some_and(|cap| self.stats.reserved_bytes > cap) {
-            self.empty()?;
-        }
-        self.stats.cap_bytes = cap_bytes;
-        Ok(())
-    }
-
-    pub fn stats(&self) -> DeviceStats {
-        DeviceStats {
-            active_bytes: self.stats.allocated_bytes + self.pending_bytes,
-            cached_bytes: self.stats.reserved_bytes - self.stats.allocated_bytes,
-            largest_free_bytes: self.spans.largest_free(),
-            host_waits: self.streams.host_waits,
-            stream_waits: self.streams.stream_waits,
-            ..self.stats
+        self.note_block("free_completed", id);
+        if self.spans[id].is_stitched {
+            self.unstitch(id, fence);
+        } else {
+            self.spans.release(id, fence);
         }
     }
+}
 
-    pub fn reset_peaks(&mut self) {
-        let stats = &mut self.stats;
-        stats.peak_requested_bytes = stats.requested_bytes;
-        stats.peak_allocated_bytes = stats.allocated_bytes;
-        stats.peak_reserved_bytes = stats.reserved_bytes;
-    }
-
-    pub fn snapshot(&self) -> Snapshot {
-        Snapshot { device: self.ordinal, segments: Vec::new(), history: self.history.to_vec() }
-    }
-
-    #[cfg(any(test, fuzzing))]
-    pub fn check(&self) {}
+/// A request, rounded up to the grain.
+#[derive(Clone, Copy)]
+struct Request {
+    stream: StreamId,
+    class: Class,
+    size: usize,
 }

@@ -1,7 +1,7 @@
 //! Reserved memory, cut into spans that are split on allocation and merged on free.
 
 use std::num::NonZeroU32;
-use std::ops::{Index, IndexMut};
+use std::ops::{Index, IndexMut, Range};
 
 use super::pool::Pool;
 use super::sharing::Sharing;
@@ -24,7 +24,7 @@ pub struct Class(pub u8);
 impl Class {
     pub const SMALL: Self = Self(0);
     pub const LARGE: Self = Self(1);
-    pub const COUNT: usize = 6;
+    pub const COUNT: usize = 8;
 
     pub fn all() -> impl Iterator<Item = Self> {
         (0..Self::COUNT as u8).map(Self)
@@ -39,6 +39,10 @@ pub enum State {
     Taken,
     /// Dropped after use on several streams, and not yet ordered after them all.
     Pending,
+    /// Part of a stitched block, which reaches it through a view.
+    Lent,
+    /// The empty span that marks where new pages go.
+    Frontier,
     /// This record describes nothing.
     Vacant,
 }
@@ -59,6 +63,8 @@ pub struct Span {
     pub children: [Option<SpanId>; 2],
     /// For a block, the bytes that were asked for.
     pub requested: usize,
+    /// For a block, whether it lies in a view and is made of [`State::Lent`] spans.
+    pub is_stitched: bool,
     /// For a block that has left its stream or entered a graph.
     pub sharing: Option<Box<Sharing>>,
 }
@@ -131,6 +137,7 @@ impl Spans {
             above: None,
             children: [None; 2],
             requested: 0,
+            is_stitched: false,
             sharing: None,
         };
         if let Some(id) = self.vacant.pop() {
@@ -174,6 +181,12 @@ impl Spans {
         Class::all().flat_map(move |class| self.fits(stream, class, size))
     }
 
+    /// The whole pages inside a span.
+    pub fn pages_in(&self, id: SpanId, page: usize) -> Range<u64> {
+        let start = self[id].address.next_multiple_of(page as u64);
+        start..start.max(self[id].end() / page as u64 * page as u64)
+    }
+
     pub fn largest_free(&self) -> usize {
         let largest = self.pools.iter().filter_map(|pool| pool.largest(&self.table));
         largest.map(|id| self[id].size).max().unwrap_or(0)
@@ -191,7 +204,8 @@ impl Spans {
         self[id].state = State::Taken;
     }
 
-    /// Takes `size` bytes of a free span from `address` on, and leaves the rest free.
+    /// Takes `size` bytes of a free span from `address` on, and leaves the rest free. What lies
+    /// below `address` keeps the id.
     #[inline]
     pub fn carve(&mut self, mut id: SpanId, address: u64, size: usize) -> SpanId {
         self.take(id);
@@ -205,6 +219,19 @@ impl Spans {
             self.enpool(rest);
         }
         id
+    }
+
+    /// Takes the low end of a free span.
+    #[inline]
+    pub fn carve_low(&mut self, id: SpanId, size: usize) -> SpanId {
+        self.carve(id, self[id].address, size)
+    }
+
+    /// Moves a free span to another pool, and returns the span that it has merged into.
+    pub fn transfer(&mut self, id: SpanId, fence: Fence, class: Class) -> SpanId {
+        self.take(id);
+        self[id].class = class;
+        self.release(id, fence)
     }
 
     /// Frees a taken span for `fence.stream`, and returns the span that it has merged into.
@@ -228,7 +255,7 @@ impl Spans {
 
     /// Cuts a taken span after `size` bytes, and returns the upper part.
     #[inline]
-    pub fn split(&mut self, id: SpanId, size: usize) -> SpanId {
+    fn split(&mut self, id: SpanId, size: usize) -> SpanId {
         let Span { address, size: whole, stream, class, epoch, above, .. } = self[id];
         let rest = self.add(address + size as u64, whole - size, stream, class);
         self[rest].epoch = epoch;

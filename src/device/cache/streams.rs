@@ -133,6 +133,17 @@ impl<D: Driver> Streams<D> {
         fence.epoch <= self[fence.stream].finished
     }
 
+    /// The latest fence that waiting for this one would cover.
+    pub fn widen(&self, fence: Fence) -> Fence {
+        let timeline = &self[fence.stream];
+        Fence { epoch: timeline.event(fence.epoch).map_or(timeline.current, |(ended, _)| *ended), ..fence }
+    }
+
+    /// How many epochs its stream has gone through since.
+    pub fn age(&self, fence: Fence) -> u64 {
+        self[fence.stream].current.0 - fence.epoch.0
+    }
+
     /// Makes sure that an event covers the fence, so that polling can find it finished.
     pub fn mark(&mut self, driver: &D, Fence { stream, epoch }: Fence) -> Result<()> {
         if epoch == self[stream].current && self.record(driver, stream)? {

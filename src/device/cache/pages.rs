@@ -1,0 +1,165 @@
+//! Memory from virtual memory calls. Every page has a home: the address where it was first mapped,
+//! and where spans describe it for as long as it lives. Homes grow at one frontier.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use super::ledger::Litter;
+use super::miss::unless_exhausted;
+use super::spans::{Class, SpanId, State};
+use super::streams::StreamId;
+use super::{Cache, Request};
+use crate::Result;
+use crate::device::Driver;
+
+/// Addresses for homes are reserved this many pages at a time: 64 GiB with 2 MiB pages. Free spans
+/// cannot merge across reservations, and addresses are plentiful.
+const HOME_PAGES: usize = 1 << 15;
+
+pub struct Homes<P> {
+    /// By home address.
+    pub pages: BTreeMap<u64, P>,
+    reservations: Vec<Range<u64>>,
+    /// The [`State::Frontier`] span, and where the unmapped addresses above it end.
+    frontier: Option<(SpanId, u64)>,
+}
+
+impl<P> Homes<P> {
+    pub fn new() -> Self {
+        Self { pages: BTreeMap::new(), reservations: Vec::new(), frontier: None }
+    }
+
+    /// The longest run of reserved addresses with no page.
+    fn widest_gap(&self, page: usize) -> Option<Range<u64>> {
+        let gaps = self.reservations.iter().flat_map(|reservation| {
+            let mut start = reservation.start;
+            let ends = self.pages.range(reservation.clone()).map(|(&home, _)| home).chain([reservation.end]);
+            ends.map(move |end| std::mem::replace(&mut start, end + page as u64)..end)
+        });
+        gaps.max_by_key(|gap| gap.end - gap.start)
+    }
+}
+
+impl<D: Driver> Cache<D> {
+    /// The new memory that would serve a request in place, with the free span at the frontier.
+    pub(super) fn shortfall(&self, request: Request, page: usize) -> usize {
+        let last = self.homes.frontier.and_then(|(frontier, _)| self.spans[frontier].below);
+        let free = last.map(|id| &self.spans[id]).filter(|span| {
+            (span.state, span.stream, span.class) == (State::Free, request.stream, request.class)
+        });
+        let free = free.filter(|_| request.class == Class::LARGE).map_or(0, |span| span.size);
+        request.size.saturating_sub(free).next_multiple_of(page)
+    }
+
+    /// Puts `bytes` of new pages in a stream's large pool.
+    pub(super) fn add_pages(&mut self, stream: StreamId, bytes: usize, page: usize) -> Result<()> {
+        let pages = self.ledger.create_pages(&self.driver, bytes / page, page)?;
+        let mapped = self.frontier_for(stream, bytes, page).and_then(|frontier| {
+            self.ledger.map(&self.driver, self.spans[frontier].address, &pages, page).map(|()| frontier)
+        });
+        let frontier = mapped.or_else(|error| self.ledger.undo_pages(&self.driver, &pages, page, error))?;
+
+        let start = self.spans[frontier].address;
+        self.homes.pages.extend((start..).step_by(page).zip(pages));
+        self.history.note("segment_map", start, bytes, stream.index());
+        let id = self.spans.add(start, bytes, stream, Class::LARGE);
+        self.spans.link(self.spans[frontier].below, Some(id));
+        self.spans.link(Some(id), Some(frontier));
+        self.spans[frontier].address += bytes as u64;
+        self.spans.release(id, self.spans[id].fence());
+        Ok(())
+    }
+
+    /// The frontier, moved to a gap or a new reservation if it has no room for `bytes`.
+    fn frontier_for(&mut self, stream: StreamId, bytes: usize, page: usize) -> Result<SpanId> {
+        let has_room = |room: &Range<u64>| room.end - room.start >= bytes as u64;
+        if let Some((id, end)) = self.homes.frontier
+            && has_room(&(self.spans[id].address..end))
+        {
+            return Ok(id);
+        }
+        let room = match self.homes.widest_gap(page).filter(has_room) {
+            Some(gap) => gap,
+            None => {
+                let reservation = self.reserve_addresses(bytes, HOME_PAGES.saturating_mul(page))?;
+                self.homes.reservations.push(reservation.clone());
+                reservation
+            }
+        };
+        self.remove_frontier();
+        let id = self.spans.add(room.start, 0, stream, Class::LARGE);
+        self.spans[id].state = State::Frontier;
+        self.homes.frontier = Some((id, room.end));
+        Ok(id)
+    }
+
+    fn remove_frontier(&mut self) {
+        if let Some((id, _)) = self.homes.frontier.take() {
+            self.spans.remove(id);
+        }
+    }
+
+    /// Reserves `wanted` bytes of addresses if the driver has them, and at least `needed`.
+    pub(super) fn reserve_addresses(&self, needed: usize, wanted: usize) -> Result<Range<u64>> {
+        let reserve = |bytes| self.driver.reserve_addresses(bytes).map(|start| start..start + bytes as u64);
+        unless_exhausted(reserve(wanted.max(needed)))?.map_or_else(|| reserve(needed), Ok)
+    }
+
+    /// Serves a small request from a page that it takes out of the stream's large pool.
+    pub(super) fn take_small_page(&mut self, request: Request, page: usize) -> Option<SpanId> {
+        let mut spans = self.spans.fits(request.stream, Class::LARGE, page);
+        let id = spans.find(|&id| !self.spans.pages_in(id, page).is_empty())?;
+        drop(spans);
+        let id = self.spans.carve(id, self.spans.pages_in(id, page).start, page);
+        self.spans[id].class = Class::SMALL;
+        let id = self.spans.release(id, self.spans[id].fence());
+        Some(self.spans.carve_low(id, request.size))
+    }
+
+    /// Returns the stream's wholly free small pages to its large pool, and says whether it had any.
+    pub(super) fn reclaim_small_pages(&mut self, request: Request) -> bool {
+        let Some(page) = self.page else { return false };
+        let mut reclaimed = false;
+        for id in self.spans.fits(request.stream, Class::SMALL, page).collect::<Vec<_>>() {
+            if let Some(id) = self.take_pages_in(id, page) {
+                self.spans[id].class = Class::LARGE;
+                self.spans.release(id, self.spans[id].fence());
+                reclaimed = true;
+            }
+        }
+        reclaimed
+    }
+
+    fn take_pages_in(&mut self, id: SpanId, page: usize) -> Option<SpanId> {
+        let Range { start, end } = self.spans.pages_in(id, page);
+        (start < end).then(|| self.spans.carve(id, start, (end - start) as usize))
+    }
+
+    /// Discards the pages that are wholly free, with their mappings in views, and the addresses that
+    /// this leaves empty. No work may be left on free spans.
+    pub(super) fn discard_pages(&mut self, page: usize) {
+        let free: Vec<_> = self.spans.ids().filter(|&id| self.spans[id].state == State::Free).collect();
+        let mut idle = Vec::new();
+        for id in free {
+            let Some(id) = self.take_pages_in(id, page) else { continue };
+            let span = &self.spans[id];
+            self.history.note("segment_unmap", span.address, span.size, span.stream.index());
+            let homes = (span.address..span.end()).step_by(page);
+            idle.extend(homes.filter_map(|home| self.homes.pages.remove_entry(&home)));
+            self.spans.remove(id);
+        }
+        self.views.discard_unused(&mut self.ledger, page, |home| self.homes.pages.contains_key(&home));
+        for (address, handle) in idle {
+            self.ledger.discard(Litter::Mapping { address });
+            self.ledger.discard(Litter::Page { page: handle, bytes: page });
+        }
+        if self.homes.frontier.is_some_and(|(id, _)| self.spans[id].below.is_none()) {
+            self.remove_frontier();
+        }
+        let Homes { pages, reservations, .. } = &mut self.homes;
+        for Range { start, end } in reservations.extract_if(.., |it| pages.range(it.clone()).next().is_none())
+        {
+            self.ledger.discard(Litter::Addresses { address: start, bytes: (end - start) as usize });
+        }
+    }
+}

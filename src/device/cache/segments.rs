@@ -1,0 +1,58 @@
+//! Memory from plain allocations, for devices that cannot map pages.
+//!
+//! A segment goes back only when all of it is free. So it serves requests of one band of sizes, and
+//! a small block never pins a huge segment.
+
+use super::ledger::Litter;
+use super::miss::unless_exhausted;
+use super::spans::{Class, SpanId, State};
+use super::{Cache, Request, SMALL_LIMIT};
+use crate::Result;
+use crate::device::Driver;
+
+/// Segments are multiples of this, which is what the driver rounds to anyway.
+const SEGMENT_GRAIN: usize = 2 << 20;
+/// The first band above the small requests shares segments of this size, which saves driver calls.
+const SHARED_SEGMENT: usize = 16 << 20;
+
+/// Each band reaches four times as far as the one before. Wider bands share more, and pin more.
+#[inline]
+pub fn class_of(size: usize) -> Class {
+    let doublings = ((size - 1) / SMALL_LIMIT).checked_ilog2();
+    Class(doublings.map_or(0, |doublings| (doublings as usize / 2 + 1).min(Class::COUNT - 1) as u8))
+}
+
+pub fn size_for(request: Request) -> usize {
+    match request.class {
+        Class::LARGE => SHARED_SEGMENT,
+        _ => request.size.next_multiple_of(SEGMENT_GRAIN),
+    }
+}
+
+impl<D: Driver> Cache<D> {
+    /// Serves a request from a new segment: of the usual size, or else of just the request's.
+    pub(super) fn add_segment(&mut self, request: Request) -> Result<SpanId> {
+        let usual = size_for(request);
+        let (address, size) = match unless_exhausted(self.ledger.allocate_segment(&self.driver, usual))? {
+            Some(address) => (address, usual),
+            None => (self.ledger.allocate_segment(&self.driver, request.size)?, request.size),
+        };
+        self.history.note("segment_alloc", address, size, request.stream.index());
+        let id = self.spans.add(address, size, request.stream, request.class);
+        let id = self.spans.release(id, self.spans[id].fence());
+        Ok(self.spans.carve_low(id, request.size))
+    }
+
+    /// Discards the segments that are wholly free. No work may be left on free spans.
+    pub(super) fn discard_segments(&mut self) {
+        for id in self.spans.ids().collect::<Vec<_>>() {
+            let span = &self.spans[id];
+            if span.state == State::Free && span.below.is_none() && span.above.is_none() {
+                self.history.note("segment_free", span.address, span.size, span.stream.index());
+                self.ledger.discard(Litter::Segment { address: span.address, bytes: span.size });
+                self.spans.take(id);
+                self.spans.remove(id);
+            }
+        }
+    }
+}

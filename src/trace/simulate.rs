@@ -1,0 +1,268 @@
+//! Replaying an allocation trace through the device allocator, on a device that only keeps books.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fmt;
+
+use serde::Serialize;
+
+use super::{AllocTrace, Event};
+use crate::device::{Access, Block, CachingAllocator, SimulatedDriver, SimulatedOptions, Stream};
+use crate::{Error, Result};
+
+/// A miss looks at every stream, so a trace with more is refused.
+const MAX_STREAMS: usize = 1024;
+
+/// How [`AllocTrace::simulate`] runs.
+///
+/// ```
+/// use tensorheap::trace::{AllocTrace, SimulateOptions};
+///
+/// let trace = AllocTrace::read("event,id,bytes\nalloc,0,5000000\n".as_bytes())?;
+/// let mut options = SimulateOptions::default();
+/// options.capacity_bytes = Some(4_000_000);
+/// assert!(trace.simulate(&options).is_err());
+/// # Ok::<(), tensorheap::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct SimulateOptions {
+    /// The device's memory. By default 4 TiB.
+    pub capacity_bytes: Option<u64>,
+    /// How many more times the last step runs. What a step leaves live is freed in the next: where
+    /// the trace's last step frees an older block of that size and stream, or else at its end.
+    pub repeat: u64,
+    /// Simulate a device that cannot map pages.
+    pub plain_segments: bool,
+}
+
+/// What a trace cost on the simulated device, repeats included.
+///
+/// ```
+/// use tensorheap::trace::AllocTrace;
+///
+/// let trace = AllocTrace::read("event,id,bytes\nalloc,0,3145728\n".as_bytes())?;
+/// let report = trace.simulate(&Default::default())?;
+/// assert_eq!((report.peak_requested_bytes, report.peak_reserved_bytes), (3 << 20, 4 << 20));
+/// # Ok::<(), tensorheap::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Simulation {
+    /// The most that was live at once, as requested.
+    pub peak_requested_bytes: u64,
+    /// The most that the device had handed out.
+    pub peak_reserved_bytes: u64,
+    /// Calls that created, mapped, unmapped or released memory.
+    pub driver_calls: u64,
+    /// Times that the host waited for the device.
+    pub host_waits: u64,
+    /// Times that one stream was made to wait for another.
+    pub stream_waits: u64,
+    /// Memory that was mapped at a further address.
+    pub moved_bytes: u64,
+    /// The number of requests.
+    pub allocations: u64,
+    /// Their sum.
+    pub allocated_bytes: u64,
+    /// The number of steps.
+    pub steps: u64,
+    /// The step, counted from 1, that made the last driver call. It is 0 if no step made one.
+    pub last_driver_call_step: u64,
+}
+
+impl AllocTrace {
+    /// Runs the trace through the real [`CachingAllocator`] over a [`SimulatedDriver`], whose
+    /// streams finish their work 1,000 events later, or when the host waits for it.
+    ///
+    /// # Errors
+    ///
+    /// If the capacity runs out: the error names the event and its line. Also if there are more than
+    /// 1,024 streams, or repeats are asked of a trace with no step.
+    ///
+    /// ```
+    /// # use tensorheap::trace::{AllocTrace, SimulateOptions};
+    /// let trace = AllocTrace::read("event,id,bytes\nstep,,\nalloc,0,4096\nfree,0,\n".as_bytes())?;
+    /// let mut options = SimulateOptions::default();
+    /// options.repeat = 9;
+    /// let report = trace.simulate(&options)?;
+    /// assert_eq!((report.steps, report.last_driver_call_step), (10, 1));
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    pub fn simulate(&self, options: &SimulateOptions) -> Result<Simulation> {
+        self.simulate_with(options, |_, _| ())
+    }
+
+    /// Like [`simulate`](Self::simulate), and tells `observe` the live and the reserved bytes after
+    /// every event.
+    ///
+    /// # Errors
+    ///
+    /// As for [`simulate`](Self::simulate).
+    ///
+    /// ```
+    /// # use tensorheap::trace::AllocTrace;
+    /// let trace = AllocTrace::read("event,id,bytes\nalloc,0,100\nfree,0,\n".as_bytes())?;
+    /// let mut timeline = Vec::new();
+    /// trace.simulate_with(&Default::default(), |live, reserved| timeline.push((live, reserved)))?;
+    /// assert_eq!(timeline, [(100, 2 << 20), (0, 2 << 20)]);
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    pub fn simulate_with(
+        &self,
+        options: &SimulateOptions,
+        mut observe: impl FnMut(u64, u64),
+    ) -> Result<Simulation> {
+        if self.streams() > MAX_STREAMS {
+            let cause =
+                format!("the trace has {} streams; at most {MAX_STREAMS} can be simulated", self.streams());
+            return Err(Error::InvalidArgument(cause));
+        }
+        let repeated = match options.repeat {
+            0 => self.events().len(),
+            _ => self.last_step()?,
+        };
+        let mut run = Run::new(self, options, &mut observe);
+        for index in 0..self.events().len() {
+            run.play(index, 0)?;
+        }
+        for repeat in 1..=options.repeat {
+            run.set_aside(&self.events()[repeated..]);
+            for index in repeated..self.events().len() {
+                run.play(index, repeat)?;
+            }
+            for block in std::mem::take(&mut run.left_over).into_values().flatten() {
+                run.free(block);
+                run.after_event();
+            }
+        }
+        Ok(run.finish())
+    }
+
+    /// The index of the last `step` row that has something after it.
+    fn last_step(&self) -> Result<usize> {
+        let starts_work = |pair: &[Event]| pair[0] == Event::Step && pair[1] != Event::Step;
+        let missing = || Error::InvalidArgument("the trace has no step to repeat".into());
+        self.events().windows(2).rposition(starts_work).ok_or_else(missing)
+    }
+}
+
+struct Run<'a> {
+    trace: &'a AllocTrace,
+    driver: SimulatedDriver,
+    allocator: CachingAllocator<SimulatedDriver>,
+    streams: Vec<Stream<SimulatedDriver>>,
+    /// By block number.
+    live: Vec<Option<Block<SimulatedDriver>>>,
+    /// What the previous step left live, by size and stream.
+    left_over: BTreeMap<(u64, u16), VecDeque<Block<SimulatedDriver>>>,
+    live_bytes: u64,
+    report: Simulation,
+    observe: &'a mut dyn FnMut(u64, u64),
+}
+
+impl<'a> Run<'a> {
+    fn new(trace: &'a AllocTrace, options: &SimulateOptions, observe: &'a mut dyn FnMut(u64, u64)) -> Self {
+        let mut device = SimulatedOptions::default();
+        device.capacity_bytes = options.capacity_bytes.map_or(device.capacity_bytes, saturate);
+        device.page_bytes = device.page_bytes.filter(|_| !options.plain_segments);
+        let driver = SimulatedDriver::new(device);
+        let allocator = CachingAllocator::new(driver.clone());
+        Self {
+            trace,
+            streams: (0..trace.streams() as u64).map(|stream| allocator.add_stream(stream)).collect(),
+            live: std::iter::repeat_with(|| None).take(trace.blocks()).collect(),
+            left_over: BTreeMap::new(),
+            live_bytes: 0,
+            report: Simulation::default(),
+            driver,
+            allocator,
+            observe,
+        }
+    }
+
+    fn play(&mut self, index: usize, repeat: u64) -> Result<()> {
+        let stopped = |cause| Error::other(Stopped { index, line: self.trace.line(index), repeat, cause });
+        match self.trace.events()[index] {
+            Event::Alloc { block, bytes, stream } => {
+                let new = self.streams[usize::from(stream)].allocate(saturate(bytes)).map_err(stopped)?;
+                self.live[block as usize] = Some(new);
+                self.live_bytes += bytes;
+                self.report.allocations += 1;
+                self.report.allocated_bytes = self.report.allocated_bytes.saturating_add(bytes);
+            }
+            Event::Free { block, bytes, stream } => {
+                let left_over = || self.left_over.get_mut(&(bytes, stream))?.pop_front();
+                if let Some(block) = self.live[block as usize].take().or_else(left_over) {
+                    block.record_use(&self.streams[usize::from(stream)], Access::Read).map_err(stopped)?;
+                    self.free(block);
+                }
+            }
+            Event::Step => self.report.steps += 1,
+        }
+        self.after_event();
+        Ok(())
+    }
+
+    fn free(&mut self, block: Block<SimulatedDriver>) {
+        self.live_bytes -= block.len() as u64;
+    }
+
+    fn after_event(&mut self) {
+        self.driver.tick(1);
+        let device = self.driver.stats();
+        if device.driver_calls != self.report.driver_calls {
+            self.report.driver_calls = device.driver_calls;
+            self.report.last_driver_call_step = self.report.steps;
+        }
+        (self.observe)(self.live_bytes, device.reserved_bytes as u64);
+    }
+
+    /// Moves what `step` left live out of the way of its next run.
+    fn set_aside(&mut self, step: &[Event]) {
+        for event in step {
+            if let Event::Alloc { block, bytes, stream } = *event
+                && let Some(block) = self.live[block as usize].take()
+            {
+                self.left_over.entry((bytes, stream)).or_default().push_back(block);
+            }
+        }
+    }
+
+    /// Reserved bytes, calls and host waits are from the device's books, not the allocator's.
+    fn finish(self) -> Simulation {
+        let (device, cache) = (self.driver.stats(), self.allocator.stats());
+        Simulation {
+            peak_requested_bytes: cache.peak_requested_bytes as u64,
+            peak_reserved_bytes: device.peak_reserved_bytes as u64,
+            host_waits: device.host_waits,
+            stream_waits: cache.stream_waits,
+            moved_bytes: cache.moved_bytes,
+            ..self.report
+        }
+    }
+}
+
+fn saturate(bytes: u64) -> usize {
+    usize::try_from(bytes).unwrap_or(usize::MAX)
+}
+
+/// The event at which a simulation failed.
+#[derive(Debug)]
+struct Stopped {
+    index: usize,
+    line: u64,
+    repeat: u64,
+    cause: Error,
+}
+
+impl fmt::Display for Stopped {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "event {} (line {}", self.index + 1, self.line)?;
+        if self.repeat > 0 {
+            write!(f, ", repeat {}", self.repeat)?;
+        }
+        write!(f, "): {}", self.cause)
+    }
+}
+
+impl std::error::Error for Stopped {}
