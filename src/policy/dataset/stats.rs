@@ -1,0 +1,70 @@
+//! A cache's figures.
+
+use std::time::Duration;
+
+/// A dataset cache's figures. The counts run from its construction; clearing it does not reset them.
+///
+/// ```
+/// use tensorheap::policy::dataset::DatasetCache;
+///
+/// let cache = DatasetCache::from_fn(0..10, 1 << 20, |&id: &u8| Ok(vec![id; 16]));
+/// cache.get(&3)?;
+/// cache.get(&3)?;
+/// let stats = cache.stats();
+/// assert_eq!((stats.hits, stats.misses, stats.samples, stats.held_bytes), (1, 1, 1, 16));
+/// # Ok::<(), tensorheap::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DatasetStats {
+    /// Reads that found their sample. Peeking and preloading are not reads.
+    pub hits: u64,
+    /// Reads that did not, and loaded it or waited for it.
+    pub misses: u64,
+    /// Calls of the loader that have ended, for reads and for preloading.
+    pub loads: u64,
+    /// Those of `loads` that returned an error or panicked.
+    pub failed_loads: u64,
+    /// Samples dropped to make room for another, or given back to a shared budget.
+    pub evictions: u64,
+    /// Samples kept now.
+    pub samples: usize,
+    /// What those samples hold.
+    pub held_bytes: usize,
+    /// The most that `held_bytes` has been.
+    pub peak_bytes: usize,
+    /// The most that it may be: 0 with caching off.
+    pub limit_bytes: usize,
+    /// The time spent in the loader, summed over threads.
+    pub load_time: Duration,
+    /// The longest single load.
+    pub max_load_time: Duration,
+}
+
+impl DatasetStats {
+    /// Hits over reads, or 0 before the first read.
+    ///
+    /// ```
+    /// # use tensorheap::policy::dataset::DatasetCache;
+    /// let cache = DatasetCache::from_fn(0..10, 1 << 20, |&id: &u8| Ok(vec![id; 16]));
+    /// cache.get(&3)?;
+    /// cache.get(&3)?;
+    /// assert_eq!(cache.stats().hit_ratio(), 0.5);
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    pub fn hit_ratio(&self) -> f64 {
+        self.hits as f64 / (self.hits + self.misses).max(1) as f64
+    }
+
+    /// The time of an average load, or zero before the first.
+    ///
+    /// ```
+    /// # use tensorheap::policy::dataset::DatasetCache;
+    /// let cache = DatasetCache::from_fn(0..10, 1 << 20, |&id: &u8| Ok(vec![id; 16]));
+    /// cache.preload().wait();
+    /// assert!(cache.stats().mean_load_time() <= cache.stats().max_load_time);
+    /// ```
+    pub fn mean_load_time(&self) -> Duration {
+        self.load_time.div_f64(self.loads.max(1) as f64)
+    }
+}
