@@ -5,6 +5,8 @@
 
 mod error;
 mod heap;
+#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+mod os;
 mod sync;
 
 #[cfg(feature = "arena")]
@@ -25,4 +27,7 @@ pub use cudarc;
 pub use half;
 
 pub use error::{Error, OutOfMemory, Result};
-pub use heap::{Stats, TensorHeap, stats, trim};
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub use heap::fuzz_heap;
+pub use heap::{Settings, Stats, TensorHeap, configure, settings, stats, trim};

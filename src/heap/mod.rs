@@ -1,54 +1,50 @@
-//! The heap's interface, on the system allocator.
+//! The host heap. `docs/architecture.md` tells how it works.
 
-use allocator_api2::alloc::{AllocError, Allocator};
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::ptr::NonNull;
+mod allocator;
+mod control;
+#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+mod native;
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+mod system;
 
-/// The heap.
-#[derive(Clone, Copy, Debug, Default)]
+#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+use native as backend;
+#[cfg(fuzzing)]
+pub use native::model::run as fuzz_heap;
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+use system as backend;
+
+pub use control::{Settings, Stats, configure, settings, stats, trim};
+
+/// The allocator. Every value of it is the same heap.
+///
+/// One line makes it the program's allocator:
+///
+/// ```
+/// #[global_allocator]
+/// static HEAP: tensorheap::TensorHeap = tensorheap::TensorHeap;
+///
+/// fn main() {
+///     let tensor = vec![0.0f32; 64];
+///     assert_eq!(tensor.as_ptr().addr() % 64, 0);
+/// }
+/// ```
+///
+/// Whether or not it is, collections can use it through [`allocator_api2`]:
+///
+/// ```
+/// use tensorheap::TensorHeap;
+/// use tensorheap::allocator_api2::{boxed::Box, vec::Vec};
+///
+/// let mut lengths = Vec::new_in(TensorHeap);
+/// lengths.push(Box::new_in(128, TensorHeap));
+/// assert_eq!(*lengths[0], 128);
+/// ```
+///
+/// Every block of 256 bytes or more is 64-byte aligned. When memory runs out, it drops its caches and then
+/// returns null or an error; it never aborts for that.
+///
+/// It is native on 64-bit Linux. Elsewhere it is the system allocator with that alignment, [`stats`] and
+/// [`Settings::limit_bytes`]; the other settings and the environment have no effect there.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct TensorHeap;
-
-// SAFETY: forwards to the system allocator.
-unsafe impl GlobalAlloc for TensorHeap {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's contract.
-        unsafe { System.alloc(layout) }
-    }
-    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: the caller's contract.
-        unsafe { System.dealloc(block, layout) }
-    }
-}
-
-// SAFETY: forwards to the system allocator.
-unsafe impl Allocator for TensorHeap {
-    fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
-        allocator_api2::alloc::System.allocate(layout)
-    }
-    unsafe fn deallocate(&self, block: NonNull<u8>, layout: Layout) {
-        // SAFETY: the caller's contract.
-        unsafe { allocator_api2::alloc::System.deallocate(block, layout) }
-    }
-}
-
-/// The heap's figures.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Stats {
-    /// In blocks that the program holds.
-    pub live_bytes: usize,
-    /// Free, but kept resident for reuse.
-    pub cached_bytes: usize,
-    /// Address space mapped from the kernel.
-    pub mapped_bytes: usize,
-    /// The most that live and cached bytes have come to.
-    pub peak_bytes: usize,
-}
-
-/// The heap's figures now.
-pub fn stats() -> Stats {
-    Stats::default()
-}
-
-/// Gives cached memory back now.
-pub fn trim() {}

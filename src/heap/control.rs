@@ -1,0 +1,125 @@
+//! Watching and steering the heap.
+
+use std::time::Duration;
+
+use super::backend;
+
+/// The heap's figures, from [`stats`].
+///
+/// They are read off the slow paths' books, so the fast paths count nothing. Blocks count as rounded up
+/// to their size class or to pages. The free blocks in *other* threads' caches, at most 4 MiB a thread,
+/// count as live. The heap's own records, about 0.4% of small blocks, are in none of the figures.
+///
+/// ```
+/// let stats = tensorheap::stats();
+/// assert!(stats.live_bytes + stats.cached_bytes <= stats.mapped_bytes);
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// In blocks that the program holds.
+    pub live_bytes: usize,
+    /// Free, but kept for reuse instead of being given back.
+    pub cached_bytes: usize,
+    /// The address space reserved for blocks. What is neither live nor cached takes no memory.
+    pub mapped_bytes: usize,
+    /// The most that was live at once, counting the slabs of small blocks whole.
+    pub peak_bytes: usize,
+}
+
+/// How the heap trades memory for speed. Get them with [`settings`] and set them with [`configure`].
+///
+/// Each starts from an environment variable, read at the heap's first use. A bad value gets one line on
+/// standard error, and the default. Sizes are written as `1048576`, `512MiB` or `1.5G`, and switches as
+/// `0` or `1`.
+///
+/// ```
+/// let default = tensorheap::Settings::default();
+/// assert!(default.huge_pages && default.limit_bytes.is_none());
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Settings {
+    /// Free pages beyond this go back at once. `None`, the default, is half of the machine's memory or of
+    /// the container's limit. `TENSORHEAP_CACHE_CAP`.
+    pub cache_cap_bytes: Option<usize>,
+    /// Free pages go back when they have not been needed for this long: one second by default.
+    /// `TENSORHEAP_DELAY_MS`.
+    pub delay: Duration,
+    /// Whether a heap that has passed 8 MiB asks for huge pages, as it does by default.
+    /// `TENSORHEAP_HUGE_PAGES`.
+    pub huge_pages: bool,
+    /// Whether a thread may be started to give memory back, as it is by default while 16 MiB or more are
+    /// free. Without it, that happens only when pages are freed. `TENSORHEAP_BACKGROUND_THREAD`.
+    pub background_thread: bool,
+    /// Allocation fails rather than take the pages in use beyond this, and free pages are kept only within
+    /// it. No limit by default. `TENSORHEAP_LIMIT`.
+    pub limit_bytes: Option<usize>,
+}
+
+impl Settings {
+    pub(super) const DEFAULT: Self = Self {
+        cache_cap_bytes: None,
+        delay: Duration::from_secs(1),
+        huge_pages: true,
+        background_thread: true,
+        limit_bytes: None,
+    };
+}
+
+impl Default for Settings {
+    /// The defaults, whatever the environment says.
+    fn default() -> Self {
+        Self::DEFAULT
+    }
+}
+
+/// The heap's figures now. It takes about a microsecond.
+///
+/// ```
+/// use tensorheap::{TensorHeap, allocator_api2::vec::Vec};
+///
+/// let tensor = Vec::<f32, _>::with_capacity_in(1 << 20, TensorHeap);
+/// assert!(tensorheap::stats().live_bytes >= 4 * tensor.capacity());
+/// ```
+#[must_use]
+pub fn stats() -> Stats {
+    backend::stats()
+}
+
+/// Gives all free pages back to the kernel now, after emptying the calling thread's cache.
+///
+/// ```
+/// use tensorheap::{TensorHeap, allocator_api2::vec};
+///
+/// drop(vec![in TensorHeap; 1u8; 4 << 20]);
+/// tensorheap::trim();
+/// assert!(tensorheap::stats().cached_bytes < 1 << 20);
+/// ```
+pub fn trim() {
+    backend::trim();
+}
+
+/// The settings in force.
+///
+/// ```
+/// println!("free memory goes back after {:?}", tensorheap::settings().delay);
+/// ```
+#[must_use]
+pub fn settings() -> Settings {
+    backend::settings()
+}
+
+/// Puts new settings in force, for all threads, at any time.
+///
+/// ```
+/// use tensorheap::{TensorHeap, allocator_api2::vec::Vec};
+///
+/// let mut settings = tensorheap::settings();
+/// settings.limit_bytes = Some(64 << 20);
+/// tensorheap::configure(settings);
+/// assert!(Vec::<u8, _>::new_in(TensorHeap).try_reserve(100 << 20).is_err());
+/// ```
+pub fn configure(settings: Settings) {
+    backend::configure(settings);
+}

@@ -1,0 +1,35 @@
+//! What to say when the program frees something that it should not. Going on would corrupt memory.
+
+use super::pages::{PAGE, Span, State};
+use crate::os::{Addr, Extent, fatal};
+
+#[cold]
+pub fn double_free() -> ! {
+    fatal("double free: this block is already free")
+}
+
+#[cold]
+pub fn foreign_pointer() -> ! {
+    fatal("foreign pointer: this is not the start of a live block of this heap")
+}
+
+#[cold]
+pub fn wrong_size() -> ! {
+    fatal("wrong size: this block was allocated with another layout")
+}
+
+/// For a block whose entry in the page map, `found`, is not what its layout implies.
+#[cold]
+pub fn not_as_described(found: Option<Span>, block: Addr) -> ! {
+    let holds_block = |span: Span| span.extent().covers(Extent::new(block.align_down(PAGE), PAGE));
+    match found {
+        Some(span)
+            if matches!(span.state(), State::Slab | State::Large | State::Separate) && holds_block(span) =>
+        {
+            wrong_size()
+        }
+        // The page was in a span once.
+        Some(_) => double_free(),
+        None => foreign_pointer(),
+    }
+}

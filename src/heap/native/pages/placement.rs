@@ -1,0 +1,135 @@
+//! Where a request goes when no warm span fits it: the free window with the fewest cold bytes.
+
+use std::iter::successors;
+
+use super::books::Books;
+use super::{PAGE, Span, State};
+use crate::os::{Addr, Extent, FRAME, Os, Refusal};
+
+/// How many of the longest warm spans are tried as the core of a window: fewer cold bytes against time
+/// under the lock.
+const ANCHORS: usize = 16;
+
+/// How many free spans on each side of its core a window may take in.
+const REACH: usize = 7;
+
+/// Cold spans alternate with warm ones, so a window has at most this many.
+pub const MAX_COLD_PARTS: usize = REACH + 1;
+
+/// The least address space reserved at a time: fewer system calls against room under `RLIMIT_AS`.
+const RESERVATION: usize = 16 << 20;
+
+/// The shape of a span that is asked for. All three are multiples of [`PAGE`].
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    pub len: usize,
+    pub align: usize,
+    /// The distance of its start from a multiple of `align`.
+    pub phase: usize,
+}
+
+impl Request {
+    pub fn new(len: usize, align: usize) -> Self {
+        Self { len, align: align.max(PAGE), phase: 0 }
+    }
+
+    /// The lowest place for it in `room`.
+    pub fn place(self, room: Extent) -> Option<Extent> {
+        let start = room.start + (self.phase.wrapping_sub(room.start.0) & (self.align - 1));
+        Some(Extent::new(start, self.len)).filter(|place| place.end <= room.end)
+    }
+}
+
+/// Free pages, in the span `first` and those that follow it.
+#[derive(Clone, Copy)]
+pub struct Window {
+    pub first: Span,
+    pub extent: Extent,
+}
+
+impl<O: Os> Books<'_, O> {
+    /// A window in one free span in `state`, the tightest there is.
+    pub fn best_fit(&self, request: Request, state: State) -> Option<Window> {
+        let set = if state == State::Warm { &self.warm } else { &self.cold };
+        let first = set.best_fit(request.len, |span| request.place(span.extent()).is_some())?;
+        Some(Window { first, extent: request.place(first.extent())? })
+    }
+
+    pub fn warmest_window(&self, request: Request) -> Option<Window> {
+        let around_warm =
+            self.warm.longest_first().take(ANCHORS).flat_map(|core| self.windows_around(core, request));
+        let all_cold = self.best_fit(request, State::Cold);
+        all_cold.into_iter().chain(around_warm).min_by_key(|&window| self.cold_bytes(window))
+    }
+
+    /// The window of `len` bytes that starts at `start`, if all of it is free.
+    pub fn window_at(&self, start: Addr, len: usize) -> Option<Window> {
+        let (first, extent) = (self.free_from(start)?, Extent::new(start, len));
+        let reaches = self.onwards(first).take(REACH).any(|span| span.extent().end >= extent.end);
+        reaches.then_some(Window { first, extent })
+    }
+
+    /// Widens a window to the edges of any cold frames in which it starts or ends: a huge page will make
+    /// all of such a frame resident.
+    pub fn widen_to_cold_frames(&self, window: Window) -> Extent {
+        let frames = window.extent.outer(FRAME);
+        let is_cold = |start| {
+            let frame = Extent::new(start, FRAME);
+            self.spans_in(window).any(|span| span.state() == State::Cold && span.extent().covers(frame))
+        };
+        Extent {
+            start: if is_cold(frames.start) { frames.start } else { window.extent.start },
+            end: if is_cold(frames.end - FRAME) { frames.end } else { window.extent.end },
+        }
+    }
+
+    /// Reserves cold address space for `len` bytes, after the last if it can.
+    pub fn reserve(&mut self, len: usize) -> Result<(), Refusal> {
+        let least = len.next_multiple_of(FRAME);
+        let reserve = |len| self.os.reserve(len, self.frontier);
+        let extent = match reserve(least.max(RESERVATION)) {
+            Err(_) if least < RESERVATION => reserve(least),
+            outcome => outcome,
+        }?;
+        if self.map.cover(self.os, extent).is_none() {
+            // SAFETY: just reserved, and known to nobody.
+            unsafe { self.os.unmap(extent) };
+            return Err(Refusal::Exhausted);
+        }
+        self.mapped += extent.len();
+        self.frontier = Some(extent.end);
+        self.enter_free(extent, State::Cold);
+        Ok(())
+    }
+
+    /// The windows that hold `core` and lie as far to its right, and as far to its left, as they can.
+    fn windows_around(&self, core: Span, request: Request) -> impl Iterator<Item = Window> {
+        let backwards =
+            move || successors(Some(core), |span| self.free_until(span.extent().start)).take(REACH + 1);
+        let start = backwards().last().unwrap_or(core).extent().start;
+        let end = self.onwards(core).take(REACH + 1).last().unwrap_or(core).extent().end;
+        let starts = (end - start >= request.len).then(|| {
+            let leftmost = Addr(core.extent().end.0.saturating_sub(request.len));
+            [core.extent().start, leftmost].map(|wish| wish.clamp(start, end - request.len))
+        });
+        starts.into_iter().flatten().filter_map(move |start| {
+            let extent = request.place(Extent::between(start, end))?;
+            let holds_start = |span: &Span| span.extent().covers(Extent::new(extent.start, PAGE));
+            Some(Window { first: backwards().find(holds_start)?, extent })
+        })
+    }
+
+    fn cold_bytes(&self, window: Window) -> usize {
+        let cold = self.spans_in(window).filter(|span| span.state() == State::Cold);
+        cold.map(|span| span.extent().overlap(window.extent).len()).sum()
+    }
+
+    fn spans_in(&self, window: Window) -> impl Iterator<Item = Span> {
+        self.onwards(window.first).take_while(move |span| span.extent().start < window.extent.end)
+    }
+
+    /// `first`, and the free spans that follow it without a gap.
+    fn onwards(&self, first: Span) -> impl Iterator<Item = Span> {
+        successors(Some(first), |span| self.free_from(span.extent().end))
+    }
+}

@@ -1,0 +1,165 @@
+//! Size classes.
+//!
+//! A block's class follows from its `Layout` alone, so freeing looks nothing up. Each doubling of size is
+//! cut into equal steps, each a power of two. Hence a size that is a multiple of an alignment lands in a
+//! class that is one too, and since slabs start on a page, its blocks are aligned with no more ado.
+
+use std::alloc::Layout;
+
+use crate::heap::native::pages::PAGE;
+
+/// The largest size that has a class. Above it, rounding would waste more than a thread cache saves.
+pub const MAX_SIZE: usize = 128 << 10;
+
+/// Sizes up to this find their class in a table.
+const TABLE_SIZES: usize = 1024;
+
+/// The bytes that a slab aims for: fewer trips to the page heap against memory pinned by one survivor.
+const SLAB_BYTES: usize = 64 << 10;
+
+/// Blocks in a slab at most, which its record must have bits for.
+const SLAB_BLOCKS: usize = 512;
+
+const fn next_size(size: usize) -> usize {
+    let octave = 1 << size.ilog2();
+    size + match size {
+        ..32 => 8,
+        32..128 => 16,
+        // From 256 bytes on, every step is a multiple of 64.
+        128..4096 => octave / 4,
+        // Tensors come in these sizes, and their rounding shows in the peak.
+        _ => octave / 8,
+    }
+}
+
+pub const COUNT: usize = {
+    let (mut size, mut count) = (8, 1);
+    while size < MAX_SIZE {
+        (size, count) = (next_size(size), count + 1);
+    }
+    count
+};
+
+#[derive(Clone, Copy)]
+struct Geometry {
+    size: u32,
+    blocks: u32,
+    /// 2^32 / size, rounded up: exact for dividing the offset of any block in a slab.
+    reciprocal: u32,
+}
+
+static GEOMETRY: [Geometry; COUNT] = {
+    let mut table = [Geometry { size: 0, blocks: 0, reciprocal: 0 }; COUNT];
+    let (mut size, mut class) = (8usize, 0);
+    while class < COUNT {
+        // The fewest blocks that fill whole pages.
+        let group = PAGE.div_ceil(1 << size.trailing_zeros());
+        let wanted = if SLAB_BYTES / size < SLAB_BLOCKS { SLAB_BYTES / size } else { SLAB_BLOCKS };
+        let blocks = if wanted < group { group } else { wanted - wanted % group };
+        let reciprocal = (1usize << 32).div_ceil(size) as u32;
+        table[class] = Geometry { size: size as u32, blocks: blocks as u32, reciprocal };
+        (size, class) = (next_size(size), class + 1);
+    }
+    table
+};
+
+/// The class for each `step` of a block's last offset.
+const fn class_table<const N: usize>(step: usize) -> [Class; N] {
+    let mut table = [Class(0); N];
+    let (mut index, mut class) = (0, 0);
+    while index < N {
+        if GEOMETRY[class].size as usize <= index * step {
+            class += 1;
+        } else {
+            table[index] = Class(class as u8);
+            index += 1;
+        }
+    }
+    table
+}
+
+const FINE_STEP: usize = 8;
+const COARSE_STEP: usize = next_size(TABLE_SIZES) - TABLE_SIZES;
+static FINE: [Class; TABLE_SIZES / FINE_STEP] = class_table(FINE_STEP);
+static COARSE: [Class; MAX_SIZE / COARSE_STEP] = class_table(COARSE_STEP);
+
+/// Always below [`COUNT`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Class(u8);
+
+impl Class {
+    /// None for a large block, and for an empty one.
+    #[inline(always)]
+    pub fn of(layout: Layout) -> Option<Self> {
+        // The offset of the last byte, once the size is rounded up to the alignment.
+        let last = layout.size().wrapping_sub(1) | (layout.align() - 1);
+        if last < TABLE_SIZES {
+            return Some(FINE[last / FINE_STEP]);
+        }
+        (last < MAX_SIZE && layout.align() <= PAGE).then(|| COARSE[last / COARSE_STEP])
+    }
+
+    pub fn all() -> impl Iterator<Item = Self> {
+        (0..COUNT as u8).map(Self)
+    }
+
+    #[inline(always)]
+    pub fn index(self) -> usize {
+        let index = usize::from(self.0);
+        // SAFETY: classes come only from `all` and from the tables, which hold indices of `GEOMETRY`.
+        unsafe { std::hint::assert_unchecked(index < COUNT) };
+        index
+    }
+
+    #[inline]
+    pub fn size(self) -> usize {
+        GEOMETRY[self.index()].size as usize
+    }
+
+    #[inline]
+    pub fn blocks_per_slab(self) -> usize {
+        GEOMETRY[self.index()].blocks as usize
+    }
+
+    pub fn slab_bytes(self) -> usize {
+        self.size() * self.blocks_per_slab()
+    }
+
+    /// The number of the block at `offset` in a slab.
+    #[inline]
+    pub fn block_at(self, offset: usize) -> usize {
+        offset.wrapping_mul(GEOMETRY[self.index()].reciprocal as usize) >> 32
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn class(size: usize, align: usize) -> Option<Class> {
+        Class::of(Layout::from_size_align(size, align).unwrap())
+    }
+
+    #[test]
+    fn every_size_gets_the_smallest_class_that_holds_and_aligns_it() {
+        for align in (0..=12).map(|shift| 1 << shift) {
+            for size in 1..=MAX_SIZE {
+                let found = class(size, align).unwrap();
+                assert!(found.size() >= size && found.size() % align == 0, "{size} at {align}");
+                assert!(size < 256 || found.size() % 64 == 0, "{size}");
+                assert!(found.0 == 0 || Class(found.0 - 1).size() < size.next_multiple_of(align));
+                assert_eq!(class(found.size(), align), Some(found), "surplus length");
+                assert!(size % align != 0 || class(size, 1) == Some(found), "sloppy layout");
+            }
+        }
+        assert_eq!([class(MAX_SIZE + 1, 1), class(1, 2 * PAGE), class(0, 1)], [None; 3]);
+    }
+
+    #[test]
+    fn slabs_are_whole_pages_and_find_their_blocks() {
+        for class in Class::all() {
+            assert!(class.slab_bytes() % PAGE == 0 && class.blocks_per_slab() <= SLAB_BLOCKS);
+            assert!((0..class.blocks_per_slab()).all(|block| class.block_at(block * class.size()) == block));
+        }
+    }
+}

@@ -1,0 +1,279 @@
+//! Tests on a private heap over the mock kernel. Those that need a real process are in `tests/heap/`.
+
+use std::alloc::Layout;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use super::Contents;
+use super::model::{self, Block, Model};
+use super::small::ThreadCache;
+use crate::heap::{Settings, Stats};
+use crate::os::{Addr, FRAME, Os};
+
+const MIB: usize = 1 << 20;
+
+fn bytes(size: usize) -> Layout {
+    Layout::from_size_align(size, 1).unwrap()
+}
+
+impl Model {
+    fn take(&mut self, size: usize) -> Addr {
+        self.allocate(0, bytes(size), Contents::Any, 7).unwrap()
+    }
+
+    fn give(&mut self, addr: Addr) {
+        self.free(0, self.blocks.iter().position(|block| block.addr == addr).unwrap());
+    }
+
+    fn stats(&self) -> Stats {
+        self.heap.stats(&self.caches[0])
+    }
+
+    fn resident(&self) -> usize {
+        self.stats().live_bytes + self.stats().cached_bytes
+    }
+
+    fn set(&self, change: impl FnOnce(&mut Settings)) {
+        let mut settings = self.heap.pages.settings();
+        change(&mut settings);
+        self.heap.pages.configure(settings);
+    }
+
+    /// Frees every other one of eight blocks of 8 MiB.
+    fn checkerboard(&mut self) {
+        let blocks: Vec<_> = (0..8).map(|_| self.take(8 * MIB)).collect();
+        blocks.into_iter().step_by(2).for_each(|block| self.give(block));
+    }
+}
+
+#[test]
+fn random_operations_agree_with_the_model_on_every_page_size() {
+    for seed in 0..24 {
+        let mut input = vec![0; 1 + 4 * 700];
+        fastrand::Rng::with_seed(seed).fill(&mut input);
+        input[0] = input[0] & !3 | (seed % 4) as u8;
+        println!("seed {seed}");
+        model::run(&input);
+    }
+}
+
+#[test]
+fn any_system_call_may_fail_without_loss() {
+    for call in 0..40 {
+        for faults in [1, 3] {
+            let mut model = Model::new(4096);
+            model.heap.pages.os.kernel().faults = faults << call;
+            for size in [100, 6 * MIB, MIB, 6 * MIB, MIB] {
+                model.allocate(0, bytes(size), Contents::Any, 3);
+            }
+            model.free(0, 1);
+            model.allocate(0, bytes(9 * MIB), Contents::Zeros, 5);
+            for index in 0..model.blocks.len() {
+                let size = 2 * model.blocks[index].layout.size();
+                model.blocks[index].resize(&model.heap, &model.caches[0], bytes(size));
+            }
+            model.heap.trim(&model.caches[0]);
+            model.check();
+            model.heap.pages.os.kernel().faults = 0;
+            model.allocate(0, bytes(3 * MIB), Contents::Zeros, 9).unwrap();
+            model.free_all();
+            model.check();
+        }
+    }
+}
+
+#[test]
+fn threads_that_swap_blocks_leave_a_true_heap() {
+    let mut model = Model::new(4096);
+    model.set(|settings| settings.delay = Duration::from_millis(4));
+    let (heap, shelf) = (&*model.heap, Mutex::new(Vec::<Block>::new()));
+    let work = |seed| {
+        let (cache, mut rng) = (ThreadCache::new(), fastrand::Rng::with_seed(seed));
+        heap.small(&cache).start_caching();
+        for _ in 0..6000 {
+            let most = [64, 64, 1024, 1024, 300 << 10, 1024, 64, 6 * MIB]
+                [rng.usize(..7) + usize::from(rng.u8(..) < 24)];
+            let layout = bytes(rng.usize(1..most));
+            let mut block = Block::new(heap.allocate(&cache, layout, Contents::Zeros).unwrap(), layout);
+            block.verify();
+            block.write(rng.u8(..));
+            match rng.u8(..) {
+                0..32 => assert!(block.resize(heap, &cache, bytes(2 * layout.size()))),
+                32 => heap.pages.trim(),
+                33..40 => heap.pages.os.sleep(heap.pages.background_step().unwrap_or_default()),
+                _ => {}
+            }
+            let mut shelf = shelf.lock().unwrap();
+            shelf.push(block);
+            if shelf.len() > 500 {
+                let block = shelf.swap_remove(rng.usize(..500));
+                drop(shelf);
+                block.free(heap, &cache);
+            }
+        }
+        heap.small(&cache).stop_caching();
+    };
+    std::thread::scope(|scope| (0..4).for_each(|seed| _ = scope.spawn(move || work(seed))));
+    model.blocks = shelf.into_inner().unwrap();
+    model.check();
+    model.free_all();
+    assert_eq!(model.stats().live_bytes, 0);
+}
+
+#[test]
+fn idle_frames_are_moved_before_new_ones_are_faulted() {
+    let mut model = Model::new(4096);
+    model.checkerboard();
+    let before = model.resident();
+    model.take(20 * MIB);
+    assert!(model.resident() <= before + 2 * FRAME);
+    assert!(model.heap.pages.os.kernel().moved_bytes >= 10 * MIB);
+    model.check();
+}
+
+#[test]
+fn a_growing_block_is_extended_or_remapped() {
+    let mut model = Model::new(4096);
+    let first = model.take(16 * MIB);
+    assert!(model.blocks[0].resize(&model.heap, &model.caches[0], bytes(40 * MIB)));
+    assert_eq!(model.blocks[0].addr, first);
+    model.take(4 * MIB);
+    assert!(model.blocks[0].resize(&model.heap, &model.caches[0], bytes(60 * MIB)));
+    assert!(model.heap.pages.os.kernel().moved_bytes >= 36 * MIB && model.resident() <= 70 * MIB);
+    model.check();
+}
+
+#[test]
+fn fresh_zeroed_memory_is_not_touched() {
+    let mut model = Model::new(4096);
+    let block = model.allocate(0, bytes(32 * MIB), Contents::Zeros, 0).unwrap();
+    assert!(!model.heap.pages.os.is_resident(block + 16 * MIB));
+}
+
+#[test]
+fn sparse_tables_are_learnt_and_unlearnt() {
+    let mut model = Model::new(4096);
+    let mut table = |dense: bool| {
+        let block = model.allocate(0, bytes(16 * MIB), Contents::Zeros, 0).unwrap();
+        let was_cleared = model.heap.pages.os.is_resident(block + 8 * MIB);
+        let mut block = model.blocks.pop().unwrap();
+        if dense {
+            block.write(1);
+        }
+        // SAFETY: it is ours. The model would read all of it first.
+        unsafe { model.heap.free(&model.caches[0], block.addr, block.layout) };
+        was_cleared
+    };
+    let cleared = [true, true, false, false, false, true, true, false, false].map(&mut table);
+    assert_eq!(cleared, [false, true, true, true, false, false, true, true, true]);
+}
+
+#[test]
+fn only_a_big_heap_asks_for_huge_pages_and_only_if_it_may() {
+    for (size, setting, kernel, expected) in
+        [(4, true, true, false), (16, false, true, false), (16, true, false, false), (16, true, true, true)]
+    {
+        let mut model = Model::new(4096);
+        model.set(|settings| settings.huge_pages = setting);
+        model.heap.pages.os.kernel().huge_frames = kernel;
+        model.take(size * MIB);
+        assert_eq!(model.heap.pages.os.kernel().huge_bytes > 0, expected);
+    }
+}
+
+#[test]
+fn idle_memory_goes_back_after_the_delay_and_the_thread_ends() {
+    let mut model = Model::new(4096);
+    model.checkerboard();
+    model.free_all();
+    let pages = &model.heap.pages;
+    assert_eq!(pages.os.kernel().threads_started, 1);
+    while let Some(pause) = pages.background_step() {
+        assert!(model.stats().cached_bytes >= 64 * MIB);
+        pages.os.sleep(pause);
+    }
+    assert_eq!(pages.os.now(), Duration::from_secs(1));
+    assert!(model.stats().cached_bytes <= FRAME);
+}
+
+#[test]
+fn memory_that_is_used_again_within_the_delay_stays() {
+    let mut model = Model::new(4096);
+    for _ in 0..4 {
+        model.take(32 * MIB);
+        model.free_all();
+        for _ in 0..3 {
+            model.heap.pages.os.sleep(model.heap.pages.background_step().unwrap());
+        }
+        assert!(model.stats().cached_bytes >= 32 * MIB);
+    }
+}
+
+#[test]
+fn without_a_thread_later_frees_give_memory_back() {
+    let mut model = Model::new(4096);
+    model.set(|settings| settings.background_thread = false);
+    model.take(64 * MIB);
+    model.free_all();
+    model.heap.pages.os.sleep(Duration::from_secs(2));
+    model.take(MIB);
+    model.free_all();
+    assert!(model.stats().cached_bytes <= 4 * MIB);
+    assert_eq!(model.heap.pages.os.kernel().threads_started, 0);
+}
+
+#[test]
+fn if_the_thread_cannot_start_memory_goes_back_at_once() {
+    let mut model = Model::new(4096);
+    model.take(64 * MIB);
+    model.heap.pages.os.kernel().faults = 1;
+    model.free_all();
+    assert!(model.stats().cached_bytes <= 2 * FRAME);
+}
+
+#[test]
+fn the_cache_stays_under_its_cap_which_is_half_the_container_by_default() {
+    let mut model = Model::new(4096);
+    model.allocate(0, bytes(800 * MIB), Contents::Zeros, 0).unwrap();
+    let block = model.blocks.pop().unwrap();
+    // SAFETY: it is ours. The model would read all of it first.
+    unsafe { model.heap.free(&model.caches[0], block.addr, block.layout) };
+    assert!((500 * MIB..=512 * MIB).contains(&model.stats().cached_bytes));
+    model.set(|settings| settings.cache_cap_bytes = Some(MIB));
+    assert!(model.stats().cached_bytes <= MIB);
+}
+
+#[test]
+fn the_hard_limit_bounds_live_and_cached_together() {
+    let mut model = Model::new(4096);
+    model.set(|settings| settings.limit_bytes = Some(70 * MIB));
+    model.heap.pages.os.kernel().can_move = false;
+    model.checkerboard();
+    model.take(30 * MIB);
+    assert!(model.resident() <= 70 * MIB);
+    assert_eq!(model.allocate(0, bytes(10 * MIB), Contents::Any, 1), None);
+    model.take(4 * MIB);
+    model.check();
+}
+
+#[test]
+fn scattered_free_addresses_are_given_up_before_null() {
+    let mut model = Model::new(4096);
+    model.heap.pages.os.kernel().address_limit = Some(90 * MIB);
+    model.checkerboard();
+    model.take(30 * MIB);
+    model.check();
+}
+
+#[test]
+fn a_thread_that_only_frees_keeps_little() {
+    let mut model = Model::new(4096);
+    let mut rng = fastrand::Rng::with_seed(1);
+    for _ in 0..20_000 {
+        model.take(1 << rng.u32(3..14));
+    }
+    rng.shuffle(&mut model.blocks);
+    model.free_all();
+    assert!(model.caches[0].bytes() < 256 << 10);
+    model.check();
+}

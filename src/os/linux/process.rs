@@ -1,0 +1,126 @@
+//! Threads, `fork`, unloading and standard error.
+
+use std::ffi::c_void;
+use std::mem::{self, MaybeUninit};
+use std::ptr;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+
+use super::SavedErrno;
+
+/// Calls a function as each thread that asked for it exits.
+///
+/// It uses a pthread key, whose destructors run after those of `thread_local!` and run again for a key
+/// set meanwhile. So it also catches a thread whose first allocation is in a destructor.
+pub(crate) struct ThreadExit {
+    /// The key plus one, or zero.
+    key: AtomicU64,
+    on_exit: unsafe extern "C" fn(*mut c_void),
+}
+
+impl ThreadExit {
+    pub const fn new(on_exit: extern "C" fn(*mut c_void)) -> Self {
+        Self { key: AtomicU64::new(0), on_exit }
+    }
+
+    /// Fails only if the process is out of keys or memory.
+    pub fn watch_this_thread(&self) -> bool {
+        let _errno = SavedErrno::new();
+        // SAFETY: the key is never deleted. Any value but null has the destructor called.
+        self.key().is_some_and(|key| unsafe { libc::pthread_setspecific(key, ptr::dangling()) == 0 })
+    }
+
+    fn key(&self) -> Option<libc::pthread_key_t> {
+        if self.key.load(Acquire) == 0 {
+            let mut key = 0;
+            // SAFETY: `key` is writable, and a key that lost the race was never used.
+            unsafe {
+                if libc::pthread_key_create(&mut key, Some(self.on_exit)) == 0
+                    && self.key.compare_exchange(0, u64::from(key) + 1, AcqRel, Acquire).is_err()
+                {
+                    libc::pthread_key_delete(key);
+                }
+            }
+        }
+        self.key.load(Acquire).checked_sub(1).map(|key| key as libc::pthread_key_t)
+    }
+}
+
+/// Has the forking thread call `before`, then `in_parent` and `in_child` in the two processes.
+///
+/// # Safety
+///
+/// The three are sound when called in that way.
+pub(crate) unsafe fn on_fork(
+    before: unsafe extern "C" fn(),
+    in_parent: unsafe extern "C" fn(),
+    in_child: unsafe extern "C" fn(),
+) {
+    // SAFETY: the caller's contract.
+    unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+}
+
+/// If this code is in a shared library, keeps it loaded: exiting threads and our own still need it.
+pub(crate) fn pin_library() {
+    let object_at = |address: *const c_void| {
+        let mut info = MaybeUninit::uninit();
+        // SAFETY: any address may be asked about, and success fills `info`.
+        unsafe { (libc::dladdr(address, info.as_mut_ptr()) != 0).then(|| info.assume_init()) }
+    };
+    // SAFETY: no preconditions.
+    let program = object_at(ptr::without_provenance(unsafe { libc::getauxval(libc::AT_PHDR) } as usize));
+    if let Some(ours) = object_at(pin_library as *const c_void)
+        && program.is_none_or(|program| program.dli_fbase != ours.dli_fbase)
+    {
+        // SAFETY: the name is the loader's own, and nothing new is loaded.
+        unsafe { libc::dlopen(ours.dli_fname, libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE) };
+    }
+}
+
+pub(super) fn spawn(work: fn()) -> bool {
+    extern "C" fn start(work: *mut c_void) -> *mut c_void {
+        // SAFETY: the name ends in a zero, and `spawn` made `work` from a `fn()`.
+        let work = unsafe {
+            libc::pthread_setname_np(libc::pthread_self(), c"tensorheap".as_ptr());
+            mem::transmute::<*mut c_void, fn()>(work)
+        };
+        work();
+        ptr::null_mut()
+    }
+
+    let (mut all, mut before, mut thread) =
+        (MaybeUninit::uninit(), MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: each value is filled by the call before the one that reads it.
+    unsafe {
+        // The thread inherits the mask, so there is no moment at which it could take a signal.
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+        let started = libc::pthread_create(thread.as_mut_ptr(), ptr::null(), start, work as *mut c_void) == 0;
+        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
+        if started {
+            libc::pthread_detach(thread.assume_init());
+        }
+        started
+    }
+}
+
+/// Writes `parts` as one line on standard error, cut short if it is very long.
+pub(crate) fn warn(parts: &[&[u8]]) {
+    let _errno = SavedErrno::new();
+    let mut line = [b'\n'; 256];
+    let text = b"tensorheap: ".iter().chain(parts.iter().copied().flatten());
+    let mut len = 1;
+    for (slot, &byte) in line[..255].iter_mut().zip(text) {
+        *slot = if byte.is_ascii_control() { b'?' } else { byte };
+        len += 1;
+    }
+    // SAFETY: `len` is within the line.
+    unsafe { libc::write(libc::STDERR_FILENO, line.as_ptr().cast(), len) };
+}
+
+/// Ends the process, because going on would corrupt memory.
+#[cold]
+pub(crate) fn fatal(message: &str) -> ! {
+    warn(&[message.as_bytes()]);
+    std::process::abort()
+}

@@ -1,0 +1,114 @@
+//! The only layer that knows the platform. Nothing here allocates or unwinds.
+
+mod addr;
+mod linux;
+mod lock;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod mock;
+mod raw_lock;
+
+use std::ffi::CStr;
+use std::time::Duration;
+
+pub(crate) use addr::{Addr, Extent};
+use linux::futex;
+pub(crate) use linux::process::{ThreadExit, fatal, on_fork, pin_library, warn};
+pub(crate) use linux::{Linux, sanitizer};
+pub(crate) use lock::{Guard, Lock};
+
+/// The unit in which memory is reserved and moved: one huge page, where the kernel's are this size.
+pub(crate) const FRAME: usize = 2 << 20;
+
+/// All addresses that the kernel hands out unasked lie below this.
+pub(crate) const ADDRESS_LIMIT: usize = 1 << 48;
+
+/// What the heap needs from the kernel. Tests put in one with faults and other page sizes.
+///
+/// # Safety
+///
+/// Mapped memory must be readable, writable, zero at first and nobody else's, and each method must do
+/// to it what it says and no more.
+pub(crate) unsafe trait Os: Sync {
+    /// The kernel's page size: a power of two from 4 KiB to [`FRAME`].
+    fn page_size(&self) -> usize;
+
+    /// Maps whole pages, never huge ones, anywhere. `len` is a multiple of the page size.
+    fn map(&self, len: usize) -> Option<Extent>;
+
+    /// Maps whole frames, at `near` if that is free and otherwise where there is room to grow.
+    fn reserve(&self, len: usize, near: Option<Addr>) -> Result<Extent, Refusal>;
+
+    /// Unmaps whole pages, or fails and leaves them as they were.
+    ///
+    /// # Safety
+    ///
+    /// The caller owns `extent` and has no more use for it.
+    unsafe fn unmap(&self, extent: Extent) -> bool;
+
+    /// Gives whole pages back, so that they read as zero. On failure they may hold anything.
+    ///
+    /// # Safety
+    ///
+    /// The caller owns `extent` and has no more use for its contents.
+    unsafe fn purge(&self, extent: Extent) -> bool;
+
+    /// Asks that these frames be backed by huge pages from now on, or never.
+    fn advise_huge(&self, frames: Extent, huge: bool);
+
+    /// Whether [`Os::move_frames`] is worth trying.
+    fn can_move(&self) -> bool;
+
+    /// Moves the pages behind `from` to `to`, leaving zeros. It may stop after any frame.
+    ///
+    /// # Safety
+    ///
+    /// The caller owns both ranges, which are whole frames and do not overlap, and has no more use for
+    /// the contents of the second.
+    unsafe fn move_frames(&self, from: Extent, to: Addr) -> Moved;
+
+    /// Whether the page at `addr` has been touched.
+    fn is_resident(&self, addr: Addr) -> bool;
+
+    /// Finds out about the machine, which takes several system calls.
+    fn machine(&self) -> Machine;
+
+    /// Shows `read` the value of an environment variable, if it is set.
+    fn variable(&self, name: &CStr, read: impl FnOnce(&[u8]));
+
+    /// The time on a monotonic clock.
+    fn now(&self) -> Duration;
+
+    /// Blocks the calling thread.
+    fn sleep(&self, time: Duration);
+
+    /// Runs `work` on a detached thread that takes no signals.
+    fn spawn(&self, work: fn()) -> bool;
+}
+
+/// Why memory could not be reserved.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Refusal {
+    /// It might fit if something else were given back.
+    Exhausted,
+    /// Giving back would not help.
+    TooLarge,
+}
+
+/// The outcome of [`Os::move_frames`].
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Moved {
+    /// How many bytes moved, from the start. The rest of the source is as it was.
+    pub len: usize,
+    /// A part of the destination that a failed move may have unmapped. It could be another's by now,
+    /// so it must never be touched again.
+    pub lost: Option<Extent>,
+}
+
+/// The facts that matter only once the heap is big.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Machine {
+    /// The machine's memory, or the container's limit if that is less.
+    pub memory: usize,
+    /// Whether the kernel can back a frame with one huge page.
+    pub huge_frames: bool,
+}
