@@ -32,7 +32,7 @@ pub fn run(meter: &mut Meter) -> Result<u64> {
     let (model, config) = load()?;
     let mut rng = Rng::with_seed(1);
     meter.time(|| {
-        (0..8).try_fold(0, |checksum, _| {
+        (0..5).try_fold(0, |checksum, _| {
             let (batch, len) = (rng.usize(1..=8), rng.usize(16..=256));
             let tokens = (0..batch * len).map(|_| rng.u32(..config.vocab_size as u32)).collect();
             let tokens = Tensor::from_vec(tokens, (batch, len), &Device::Cpu)?;

@@ -65,10 +65,11 @@ impl Drop for Block {
     }
 }
 
-/// A multiple of 8 in `range`, with every doubling of size equally likely.
+/// A multiple of 8 in `range`, whose ends are powers of two, with every doubling of size equally likely.
+/// Integers alone, as `powf` would load libm and add to the start-up figure.
 pub fn log_uniform(rng: &mut Rng, range: RangeInclusive<usize>) -> usize {
-    let (low, high) = (*range.start() as f64, *range.end() as f64);
-    ((low * (high / low).powf(rng.f64()) / 8.0).round() as usize) * 8
+    let low = 1 << rng.u32(range.start().ilog2()..range.end().ilog2());
+    8 * rng.usize(low / 8..=low / 4)
 }
 
 /// Sizes drawn beforehand, so that a timed loop spends its time in the allocator.

@@ -62,7 +62,7 @@ pub fn strings(meter: &mut Meter) -> u64 {
     let mut rng = Rng::with_seed(3);
     let mut kept = vec![String::new(); 1000];
     meter.time(|| {
-        (0..600_000).fold(0, |checksum, index| {
+        (0..300_000).fold(0, |checksum, index| {
             let mut text = String::new();
             while text.len() < lengths.nth(index) {
                 text.push_str(word(&mut rng));
@@ -109,7 +109,7 @@ pub fn btree(meter: &mut Meter) -> u64 {
     let mut rng = Rng::with_seed(5);
     meter.time(|| {
         let mut map = BTreeMap::new();
-        (0..1_500_000).fold(0, |checksum, tag| {
+        (0..1_000_000).fold(0, |checksum, tag| {
             let key = rng.u32(..200_000);
             let old =
                 if rng.bool() { map.insert(key, Block::new(sizes.nth(tag), tag)) } else { map.remove(&key) };
@@ -143,6 +143,6 @@ pub fn aligned(meter: &mut Meter, align: usize, sizes: RangeInclusive<usize>) ->
     let new = |_: &mut Rng, tag| Block::aligned(sizes.nth(tag), align, tag);
     meter.time(|| {
         let mut blocks: Vec<Block> = (0..2000).map(|tag| new(&mut rng, tag)).collect();
-        churn(&mut blocks, &mut rng, 6_000_000, new)
+        churn(&mut blocks, &mut rng, 4_000_000, new)
     })
 }
