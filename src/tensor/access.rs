@@ -15,7 +15,7 @@ impl<T: Element, A: Allocator> Tensor<T, A> {
     /// The elements, borrowed for reading.
     ///
     /// ```
-    /// assert_eq!(tensorheap::tensor::Tensor::full(&[2, 3], 1).view().select(0, 0)?.sum(), 3);
+    /// assert_eq!(tensorheap::tensor::Tensor::full(&[2, 3], 1u8).view().select(0, 0)?.sum(), 3);
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
     #[inline]

@@ -148,7 +148,7 @@ impl<'a, T: Element> View<'a, T> {
     /// ```
     /// # use tensorheap::{arena::Scratch, tensor::Tensor};
     /// let scratch = Scratch::new();
-    /// assert_eq!(Tensor::full(&[3], 1).view().to_tensor_in(&scratch)?.sum(), 3);
+    /// assert_eq!(Tensor::full(&[3], 1u8).view().to_tensor_in(&scratch)?.sum(), 3);
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
     pub fn to_tensor_in<A: Allocator>(&self, memory: A) -> Result<Tensor<T, A>> {
@@ -197,7 +197,7 @@ impl<'a, T: Element> ViewMut<'a, T> {
     /// These elements, for reading.
     ///
     /// ```
-    /// assert_eq!(tensorheap::tensor::Tensor::full(&[2], 3).view_mut()?.view().sum(), 6);
+    /// assert_eq!(tensorheap::tensor::Tensor::full(&[2], 3u8).view_mut()?.view().sum(), 6);
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
     #[inline]

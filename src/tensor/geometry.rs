@@ -22,8 +22,8 @@ const MAX_ELEMENTS: usize = isize::MAX as usize / size_of::<f64>();
 /// A shape, and the element at index `i` is at `offset + Σ i[axis] * strides[axis]`, counted in elements.
 ///
 /// The product of the non-zero lengths is at most `MAX_ELEMENTS`. An empty geometry has offset 0 and
-/// row-major strides. Two indices meet at one element only along an axis of stride 0. Every view of a
-/// geometry reaches only elements that it reaches.
+/// row-major strides. In a tensor, two indices meet at one element only along an axis of stride 0. Every
+/// view of a geometry reaches only elements that it reaches.
 #[derive(Clone)]
 pub struct Geometry {
     axes: Axes,

@@ -23,12 +23,16 @@ mod borrowed;
 mod create;
 mod device;
 pub(crate) mod element;
+#[cfg(feature = "files")]
+pub mod files;
 mod geometry;
 mod halves;
 mod host;
 mod info;
 mod kernels;
 pub(crate) mod memory;
+#[cfg(feature = "ndarray")]
+mod ndarray;
 mod reshaping;
 mod storage;
 mod typed;

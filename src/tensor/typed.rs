@@ -233,7 +233,7 @@ impl<T: Element, M: Memory + Clone> Tensor<T, M> {
     ///
     /// ```
     /// # use tensorheap::tensor::Tensor;
-    /// let original = Tensor::full(&[2], 1);
+    /// let original = Tensor::full(&[2], 1u8);
     /// let mut other = original.clone();
     /// assert!(other.fill(2).is_err());
     /// other.unshare()?.fill(2)?;

@@ -134,7 +134,7 @@ impl<T: Element> Tensor<T, Global> {
     /// If the shape does not have the vector's length.
     ///
     /// ```
-    /// assert_eq!(tensorheap::tensor::Tensor::from_std_vec(&[2, 2], vec![1, 2, 3, 4])?.sum(), 10);
+    /// assert_eq!(tensorheap::tensor::Tensor::from_std_vec(&[2, 2], vec![1u8, 2, 3, 4])?.sum(), 10);
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
     pub fn from_std_vec(
