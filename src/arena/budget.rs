@@ -225,6 +225,10 @@ fn refusal(full: &Ledger, requested: usize) -> Error {
         let describe = |holder: Arc<dyn Reclaim>| (holder.name().to_owned(), holder.held_bytes());
         holders = with_set(&RECLAIMING, true, || full.reclaimers().map(describe).collect());
     }
+    let rest = holders.iter().fold(full.live(), |rest, (_, bytes)| rest.saturating_sub(*bytes));
+    if rest > 0 && !holders.is_empty() {
+        holders.push(("the rest of the program".to_owned(), rest));
+    }
     let (live, limit) = (Some(full.live()), Some(full.limit()));
     OutOfMemory { requested, live, limit, holders, ..OutOfMemory::default() }.into()
 }

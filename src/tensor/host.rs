@@ -119,6 +119,17 @@ unsafe impl<A: Allocator> Backend for A {
         Ok(())
     }
 
+    unsafe fn divide<T: Number>(&self, target: Operand<'_, HostBlock>, divisor: f64) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { kernels::divide::<T>(target.strided(), divisor) };
+        Ok(())
+    }
+
+    unsafe fn all_finite<T: Element>(&self, source: Operand<'_, HostBlock>) -> Result<bool> {
+        // SAFETY: the caller's contract.
+        Ok(unsafe { kernels::all_finite::<T>(source.strided()) })
+    }
+
     #[inline]
     unsafe fn add_scaled<T: Number, U: Element>(
         &self,

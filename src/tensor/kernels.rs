@@ -43,6 +43,23 @@ pub(super) unsafe fn scale<T: Number>(target: Strided<'_, T>, factor: T) {
     unsafe { update(target, move |to| *to = to.times(factor)) }
 }
 
+pub(super) unsafe fn divide<T: Number>(target: Strided<'_, T>, divisor: f64) {
+    // SAFETY: the caller's contract.
+    unsafe { update(target, move |to| *to = (to.cast::<f64>() / divisor).cast()) }
+}
+
+pub(super) unsafe fn all_finite<T: Element>(source: Strided<'_, T>) -> bool {
+    let mut finite = true;
+    // SAFETY: the caller's contract, for a run of the source's elements.
+    for_each_run(source, |start, len, stride| unsafe {
+        finite &= match stride {
+            1 => std::slice::from_raw_parts(start, len).iter().fold(true, |all, x| all & x.is_finite_value()),
+            _ => (0..len as isize).all(|step| (*start.offset(step * stride)).is_finite_value()),
+        }
+    });
+    finite
+}
+
 /// If asked to `check`, returns whether all of `source` was finite.
 #[inline]
 pub(super) unsafe fn add_scaled<T: Number, U: Element>(

@@ -138,6 +138,27 @@ pub unsafe trait Backend {
     /// See the trait. It reads the target.
     unsafe fn scale<T: Number>(&self, target: Operand<'_, Self::Block>, factor: T) -> Result<()>;
 
+    /// `target /= divisor`. A memory that cannot divide multiplies by the reciprocal, and may be off in the
+    /// last bit.
+    ///
+    /// # Safety
+    /// See the trait. It reads the target.
+    unsafe fn divide<T: Number>(&self, target: Operand<'_, Self::Block>, divisor: f64) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { self.scale::<T>(target, divisor.recip().cast()) }
+    }
+
+    /// Whether no element is infinite or NaN. On a device it waits for the elements.
+    ///
+    /// # Safety
+    /// See the trait.
+    unsafe fn all_finite<T: Element>(&self, _source: Operand<'_, Self::Block>) -> Result<bool> {
+        Err(crate::Error::Unavailable(format!(
+            "cannot inspect the elements of a tensor on {}",
+            self.device()
+        )))
+    }
+
     /// `target += factor * source`, from `U` into `T`. If asked to `check`, and it can tell without waiting,
     /// returns whether all of `source` was finite.
     ///
@@ -204,6 +225,11 @@ macro_rules! budgeted_memory {
                 unsafe fn scale<T: Number>(&self, target: Operand<'_, Self::Block>, factor: T) -> Result<()> {
                     // SAFETY: the caller's contract.
                     unsafe { Backend::scale(self.inner(), target, factor) }
+                }
+
+                unsafe fn all_finite<T: Element>(&self, source: Operand<'_, Self::Block>) -> Result<bool> {
+                    // SAFETY: the caller's contract.
+                    unsafe { Backend::all_finite::<T>(self.inner(), source) }
                 }
 
                 unsafe fn add_scaled<T: Number, U: Element>(

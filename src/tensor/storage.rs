@@ -99,6 +99,12 @@ impl<M: Memory> Storage<M> {
         self.header().is_none_or(|header| header.owners.load(Acquire) == 1 && header.lender.is_none())
     }
 
+    /// How many handles share the block.
+    #[cfg(feature = "policy")]
+    pub(crate) fn owners(&self) -> usize {
+        self.header().map_or(1, |header| header.owners.load(Acquire))
+    }
+
     /// The same for all who share the block, and different from that of any other live, non-empty one.
     #[inline]
     pub(crate) fn address(&self) -> u64 {

@@ -184,6 +184,21 @@ impl<T: Number, M: Memory> Tensor<T, M> {
         self.accumulate(factor, source, false).map(drop)
     }
 
+    /// `self /= divisor`, for floats.
+    #[cfg(feature = "policy")]
+    pub(crate) fn divide(&mut self, divisor: f64) -> Result<()> {
+        self.any.require_writable()?;
+        // SAFETY: just checked.
+        unsafe { self.memory().divide::<T>(self.operand(), divisor) }
+    }
+
+    /// Whether no element is infinite or NaN.
+    #[cfg(feature = "policy")]
+    pub(crate) fn all_finite(&self) -> Result<bool> {
+        // SAFETY: a tensor's elements are initialised, and nobody writes during this borrow.
+        unsafe { self.memory().all_finite::<T>(self.operand()) }
+    }
+
     /// As [`Self::add_scaled`]. If asked to `check`, and the memory can tell without waiting, returns whether
     /// all of `source` was finite.
     #[inline]

@@ -237,7 +237,7 @@ impl Run<'_> {
             if needed <= self.budget_bytes {
                 return Ok(());
             }
-            let victim = self.graph.victim(|_, ()| true).ok_or(Some(needed))?;
+            let victim = self.graph.victim(|()| true).ok_or(Some(needed))?;
             self.graph.evict(victim.id);
             self.outcome.evicted += 1;
         }

@@ -19,14 +19,14 @@ pub(crate) struct Victim {
 
 impl<V, R> Graph<V, R> {
     /// The best value to evict among those that `is_idle` accepts, or `None` if there is none at all.
-    pub(crate) fn victim(&self, is_idle: impl Fn(ValueId, &V) -> bool) -> Option<Victim> {
+    pub(crate) fn victim(&self, is_idle: impl Fn(&V) -> bool) -> Option<Victim> {
         self.best_of(self.candidates.sample(), &is_idle)
             .or_else(|| self.best_of(self.candidates.all(), &is_idle))
     }
 
     /// Evicts a victim. Its payload goes to the garbage.
     pub(crate) fn evict(&mut self, id: ValueId) {
-        debug_assert!(self.values[id.0].candidate.is_some());
+        debug_assert!(self.is_evictable(id));
         self.drop_payload(id);
         self.candidates.next_turn();
         if self.producer(id).is_some() {
@@ -37,7 +37,7 @@ impl<V, R> Graph<V, R> {
     fn best_of(
         &self,
         candidates: impl Iterator<Item = ValueId>,
-        is_idle: &impl Fn(ValueId, &V) -> bool,
+        is_idle: &impl Fn(&V) -> bool,
     ) -> Option<Victim> {
         let mut best: Option<((f64, u64), Victim)> = None;
         for id in candidates {
@@ -52,7 +52,7 @@ impl<V, R> Graph<V, R> {
             }
             let regions = self.adjoining_regions(id);
             let cost = regions.iter().fold(value.cost, |cost, &region| cost + self.regions[region].cost);
-            if wins(cost) && value.payload.as_ref().is_some_and(|payload| is_idle(id, payload)) {
+            if wins(cost) && value.payload.as_ref().is_some_and(is_idle) {
                 best = Some((score(cost), Victim { id, cost_per_byte: cost / value.bytes as f64 }));
             }
         }
@@ -86,9 +86,13 @@ impl<V, R> Graph<V, R> {
         let evictable = can_return && value.payload.is_some() && value.locks == 0 && value.bytes > 0;
         let class = Class::of(value.cost / value.bytes as f64);
         match value.candidate {
-            None if evictable => value.candidate = Some(self.candidates.insert(id, class)),
+            None if evictable => {
+                value.candidate = Some(self.candidates.insert(id, class));
+                self.evictable_bytes += value.bytes;
+            }
             Some(place) if !evictable => {
                 value.candidate = None;
+                self.evictable_bytes -= value.bytes;
                 if let Some(moved) = self.candidates.remove(place, class) {
                     self.values[moved.0].candidate = Some(place);
                 }

@@ -12,17 +12,17 @@ mod candidates;
 mod evict;
 mod regions;
 mod restore;
-mod slab;
 
 use std::collections::BTreeSet;
 use std::mem;
 
 use smallvec::SmallVec;
 
+use super::slab::Slab;
 use candidates::Candidates;
+pub(crate) use evict::Victim;
 use regions::{Membership, Regions};
 pub(crate) use restore::Restore;
-use slab::Slab;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct ValueId(usize);
@@ -77,7 +77,7 @@ impl<R> Recipe<R> {
 /// Payloads that the graph has let go of, for the driver to drop outside its lock.
 #[derive(Debug)]
 pub(crate) struct Garbage<V, R> {
-    pub(crate) values: Vec<V>,
+    pub(crate) values: Vec<(ValueId, V)>,
     recipes: Vec<R>,
 }
 
@@ -87,7 +87,8 @@ impl<V, R> Default for Garbage<V, R> {
     }
 }
 
-/// `resident_bytes` is the sum of `bytes` over the values with a payload.
+/// `resident_bytes` is the sum of `bytes` over the values with a payload, and `evictable_bytes` that
+/// over the candidates.
 #[derive(Debug)]
 pub(crate) struct Graph<V, R> {
     values: Slab<Value<V>>,
@@ -96,6 +97,7 @@ pub(crate) struct Graph<V, R> {
     regions: Regions,
     garbage: Garbage<V, R>,
     resident_bytes: u64,
+    evictable_bytes: u64,
     /// Counts uses, so that decisions are repeatable.
     clock: u64,
 }
@@ -109,6 +111,7 @@ impl<V, R> Default for Graph<V, R> {
             regions: Regions::default(),
             garbage: Garbage::default(),
             resident_bytes: 0,
+            evictable_bytes: 0,
             clock: 0,
         }
     }
@@ -154,7 +157,7 @@ impl<V, R> Graph<V, R> {
     /// The user lets go. The value is freed at once, unless a recipe needs it and it has none itself.
     pub(crate) fn release(&mut self, id: ValueId) {
         self.values[id.0].held = false;
-        if self.values[id.0].candidate.is_some() {
+        if self.is_evictable(id) {
             self.evict(id);
         }
         self.forget_unneeded(id);
@@ -172,6 +175,15 @@ impl<V, R> Graph<V, R> {
         self.forget_unneeded(id);
     }
 
+    /// As [`Self::unlock`], and frees the value if it was released while it was locked.
+    pub(crate) fn unlock_and_free(&mut self, id: ValueId) {
+        let released = !self.values[id.0].held && self.is_read(id);
+        self.unlock(id);
+        if released && self.is_evictable(id) {
+            self.evict(id);
+        }
+    }
+
     /// Advances the clock, and counts a use of each of `ids`.
     pub(crate) fn touch(&mut self, ids: &[ValueId]) {
         self.clock += 1;
@@ -183,6 +195,7 @@ impl<V, R> Graph<V, R> {
         self.values[id.0].payload.as_ref()
     }
 
+    #[cfg(feature = "trace")]
     pub(crate) fn bytes(&self, id: ValueId) -> u64 {
         self.values[id.0].bytes
     }
@@ -209,6 +222,19 @@ impl<V, R> Graph<V, R> {
         (&recipe.payload, recipe.cost, &recipe.inputs)
     }
 
+    pub(crate) fn is_evictable(&self, id: ValueId) -> bool {
+        self.values[id.0].candidate.is_some()
+    }
+
+    pub(crate) fn locks(&self, id: ValueId) -> usize {
+        self.values[id.0].locks
+    }
+
+    pub(crate) fn evictable_bytes(&self) -> u64 {
+        self.evictable_bytes
+    }
+
+    #[cfg(feature = "trace")]
     pub(crate) fn resident_bytes(&self) -> u64 {
         self.resident_bytes
     }
@@ -283,7 +309,7 @@ impl<V, R> Graph<V, R> {
         let value = &mut self.values[id.0];
         if let Some(payload) = value.payload.take() {
             self.resident_bytes -= value.bytes;
-            self.garbage.values.push(payload);
+            self.garbage.values.push((id, payload));
             self.review(id);
         }
     }

@@ -4,8 +4,7 @@
 //! into the larger, but do not split when a member returns: that would take a search, and the
 //! overestimate fades as the other members return or are forgotten.
 
-use super::slab::Slab;
-use super::{Graph, ValueId};
+use super::{Graph, Slab, ValueId};
 
 pub(super) type Regions = Slab<Region>;
 

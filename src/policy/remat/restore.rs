@@ -1,6 +1,6 @@
 //! Bringing evicted values back, on a stack of our own so that a chain may be of any length.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Graph, RecipeId, ValueId};
 
@@ -12,8 +12,11 @@ use super::{Graph, RecipeId, ValueId};
 pub(crate) struct Restore<'a> {
     /// The values to bring back that are not yet known to be resident.
     targets: &'a [ValueId],
-    /// Recipes that wait for an input, innermost last. Each has locked its inputs.
+    /// Recipes that wait for an input, innermost last. Each has locked its inputs, or owes them a lock.
     stack: Vec<Frame>,
+    /// The locks owed to inputs that were missing. They are taken only when this restoration gets to the
+    /// value: otherwise one that stalls would pin the whole chain that another brings back meanwhile.
+    owed: BTreeMap<ValueId, usize>,
     /// Recipes that are still to run.
     planned: BTreeSet<RecipeId>,
 }
@@ -30,7 +33,7 @@ struct Frame {
 impl<'a> Restore<'a> {
     /// Plans to bring back `targets`, which are restorable and which the caller has locked.
     pub(crate) fn new<V, R>(graph: &Graph<V, R>, targets: &'a [ValueId]) -> Self {
-        let mut restore = Self { targets, stack: Vec::new(), planned: BTreeSet::new() };
+        let mut restore = Self { targets, stack: Vec::new(), owed: BTreeMap::new(), planned: BTreeSet::new() };
         let missing = targets.iter().filter(|&&id| graph.get(id).is_none());
         missing.filter_map(|&id| graph.producer(id)).for_each(|recipe| restore.plan(graph, recipe));
         restore
@@ -53,7 +56,10 @@ impl<'a> Restore<'a> {
             }
             match graph.recipes[frame.recipe.0].inputs.get(frame.ready) {
                 None => return Some(frame.recipe),
-                Some(&input) if graph.get(input).is_some() => frame.ready += 1,
+                Some(&input) if graph.get(input).is_some() => {
+                    frame.ready += 1;
+                    self.take_owed_locks(graph, input);
+                }
                 Some(&input) => self.push(graph, input),
             }
         }
@@ -73,6 +79,7 @@ impl<'a> Restore<'a> {
                 graph.leave_region(id);
                 graph.review(id);
             }
+            self.take_owed_locks(graph, id);
         }
         self.pop(graph);
     }
@@ -88,8 +95,17 @@ impl<'a> Restore<'a> {
     fn push<V, R>(&mut self, graph: &mut Graph<V, R>, wanted: ValueId) {
         let recipe = graph.producer(wanted).expect("an evicted value that is needed has a recipe");
         self.plan(graph, recipe);
-        graph.recipes[recipe.0].inputs.clone().into_iter().for_each(|input| graph.lock(input));
+        for input in graph.recipes[recipe.0].inputs.clone() {
+            *self.owed.entry(input).or_default() += 1;
+            if graph.get(input).is_some() {
+                self.take_owed_locks(graph, input);
+            }
+        }
         self.stack.push(Frame { recipe, wanted, ready: 0 });
+    }
+
+    fn take_owed_locks<V, R>(&mut self, graph: &mut Graph<V, R>, id: ValueId) {
+        (0..self.owed.remove(&id).unwrap_or(0)).for_each(|_| graph.lock(id));
     }
 
     fn plan<V, R>(&mut self, graph: &Graph<V, R>, recipe: RecipeId) {
@@ -105,8 +121,9 @@ impl<'a> Restore<'a> {
     fn pop<V, R>(&mut self, graph: &mut Graph<V, R>) {
         let Some(Frame { recipe, .. }) = self.stack.pop() else { return };
         self.planned.remove(&recipe);
-        // The recipe outlives this: its wanted output is locked by the frame below, or by the caller.
+        // The recipe outlives this: its wanted output is read by the frame below, or locked by the caller.
         for input in graph.recipes[recipe.0].inputs.clone() {
+            self.take_owed_locks(graph, input);
             graph.unlock(input);
             let value = &graph.values[input.0];
             if !value.held && value.candidate.is_some() && !self.is_wanted_again(graph, input) {

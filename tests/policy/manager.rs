@@ -1,0 +1,130 @@
+use std::thread;
+
+use tensorheap::policy::Manager;
+use tensorheap::tensor::Tensor;
+use tensorheap::{Error, Result};
+
+use crate::bytes;
+
+#[test]
+fn the_limit_is_enforced_and_the_error_says_who_holds_what() -> Result<()> {
+    let manager = Manager::new(100);
+    manager.checkpoints().store("x", bytes(10), 1.0)?;
+    manager.checkpoints().pin("x")?;
+    let lazy = manager.lazy(1.0, || Ok(bytes(20)))?;
+    let mut aggregator = manager.aggregator::<f32>();
+    aggregator.add(&bytes(7))?;
+    let _in_use = (lazy.get()?, manager.pool().get::<u8>(&[40])?);
+
+    let stats = manager.stats();
+    let parts =
+        [stats.checkpoints.resident_bytes, stats.lazy_bytes, stats.aggregator_bytes, stats.other_bytes];
+    assert_eq!((parts, stats.live_bytes), ([10, 20, 28, 40], 98));
+    assert_eq!(
+        manager.pool().get::<u8>(&[3]).unwrap_err().to_string(),
+        "out of memory: 3 bytes requested, 98 live, 100 allowed; the pool holds 0; the checkpointer holds 10; \
+         the lazy cache holds 20; gradient aggregation holds 28; the rest of the program holds 40"
+    );
+    assert!(aggregator.mean().is_err() && manager.aggregator::<f32>().add(&bytes(1)).is_err());
+    assert!(manager.pool().get::<u8>(&[2]).is_ok());
+    Ok(())
+}
+
+#[test]
+fn what_is_cheapest_to_restore_goes_first() -> Result<()> {
+    let manager = Manager::new(50);
+    let (checkpoints, pool) = (manager.checkpoints(), manager.pool());
+    let cheap = manager.lazy(2.0, || Ok(bytes(10)))?;
+    checkpoints.compute("dear", &[], 30.0, |_| Ok(bytes(10)))?;
+    checkpoints.compute("free", &[], 0.0, |_| Ok(bytes(10)))?;
+    let dearest = manager.lazy(400.0, || Ok(bytes(10)))?;
+    drop((cheap.get()?, dearest.get()?, pool.get::<u8>(&[10])?));
+
+    let mut held = Vec::new();
+    for gone in 1..=5 {
+        held.push(manager.budget().charge(10)?);
+        let left = [
+            pool.stats().pooled_bytes > 0,
+            checkpoints.is_resident("free"),
+            cheap.is_computed(),
+            checkpoints.is_resident("dear"),
+            dearest.is_computed(),
+        ];
+        assert_eq!(left, std::array::from_fn(|place| place >= gone));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_request_above_the_limit_takes_nothing_back() -> Result<()> {
+    let manager = Manager::new(100);
+    manager.checkpoints().store("x", bytes(10), 1.0)?;
+    drop(manager.pool().get::<u8>(&[10])?);
+    assert!(manager.pool().get::<u8>(&[101]).is_err());
+    assert_eq!(manager.stats().live_bytes, 20);
+    Ok(())
+}
+
+#[test]
+fn a_recipe_that_panics_gives_its_memory_back() -> Result<()> {
+    let manager = Manager::new(100);
+    let pool = manager.pool().clone();
+    let doomed = move || -> Result<Tensor<u8>> {
+        let _scratch = pool.get::<u8>(&[90])?;
+        panic!("halfway")
+    };
+    assert!(matches!(manager.lazy(1.0, doomed.clone())?.get(), Err(Error::Panicked(_))));
+    assert!(matches!(
+        manager.checkpoints().compute("x", &[], 1.0, move |_| doomed()),
+        Err(Error::Panicked(_))
+    ));
+    assert!(manager.pool().get::<u8>(&[100]).is_ok());
+    Ok(())
+}
+
+#[test]
+fn dropping_the_manager_frees_everything() -> Result<()> {
+    let manager = Manager::new(100);
+    let (budget, pool) = (manager.budget().clone(), manager.pool().clone());
+    manager.checkpoints().compute("x", &[], 1.0, move |_| Ok(pool.get::<u8>(&[10])?.keep()))?;
+    let survivor = manager.pool().get::<u8>(&[20])?;
+    drop(manager);
+    assert_eq!(budget.stats().live_bytes, 20);
+    drop(survivor);
+    assert_eq!(budget.stats().live_bytes, 0);
+    Ok(())
+}
+
+#[test]
+fn threads_get_right_values_and_never_a_needless_refusal() -> Result<()> {
+    const THREADS: u64 = 4;
+    const LINKS: u64 = 60;
+    // Each thread needs three values at a time, and the first link stays.
+    let manager = Manager::new(64 * (3 * THREADS as usize + 4));
+    let checkpoints = manager.checkpoints();
+    checkpoints.store("0", Tensor::<u64>::zeros(&[8]), 1.0)?;
+    for link in 1..=LINKS {
+        let pool = manager.pool().clone();
+        checkpoints.compute(&link.to_string(), &[&(link - 1).to_string()], 1.0, move |run| {
+            let mut next = pool.get::<u64>(&[8])?;
+            next.fill(1)?;
+            next.add(run.input::<u64>(0)?).map(|()| next.keep())
+        })?;
+    }
+    let lazy = manager.lazy(1.0, || Tensor::try_full(&[8], 7u64))?;
+    thread::scope(|scope| {
+        for seed in 0..THREADS {
+            let (manager, lazy, mut rng) = (&manager, &lazy, fastrand::Rng::with_seed(seed));
+            scope.spawn(move || {
+                for _ in 0..500 {
+                    let link = rng.u64(..=LINKS);
+                    assert_eq!(checkpoints.get::<u64>(&link.to_string()).unwrap().sum(), 8 * link);
+                    assert_eq!(lazy.get().unwrap().sum(), 56);
+                    assert_eq!(manager.pool().zeros::<u8>(&[rng.usize(..128)]).unwrap().sum(), 0);
+                }
+            });
+        }
+    });
+    assert!(manager.stats().checkpoints.recomputations > 0 && manager.stats().other_bytes == 0);
+    Ok(())
+}

@@ -1,0 +1,176 @@
+use std::thread;
+
+use tensorheap::allocator_api2::alloc::Global;
+use tensorheap::arena::{Budget, Budgeted};
+use tensorheap::policy::{Pool, PoolOptions};
+use tensorheap::tensor::Tensor;
+use tensorheap::{Error, Result, TensorHeap};
+
+use crate::{allocator_calls, bytes};
+
+#[test]
+fn a_zeroed_request_is_zero_after_reuse() -> Result<()> {
+    let pool = Pool::new();
+    pool.get::<f32>(&[100])?.fill(7.0)?;
+    assert_eq!(*pool.zeros::<f32>(&[100])?, Tensor::zeros(&[100]));
+    assert_eq!(pool.stats().hits, 1);
+    Ok(())
+}
+
+#[test]
+fn stale_bytes_never_become_invalid_bools() -> Result<()> {
+    let pool = Pool::new();
+    pool.get::<u8>(&[64])?.fill(0xAB)?;
+    assert_eq!(pool.get::<bool>(&[64])?.cast::<u8>()?, bytes(64));
+    Ok(())
+}
+
+#[test]
+fn one_miss_and_one_hit_is_a_half() -> Result<()> {
+    let pool = Pool::new();
+    drop(pool.get::<f32>(&[2, 3])?);
+    drop(pool.get::<f32>(&[2, 3])?);
+    drop(pool.get::<u8>(&[5])?);
+    let sizes = pool.stats_by_size();
+    assert_eq!((sizes[&24].hit_ratio(), sizes[&24].pooled_bytes, sizes[&5].hit_ratio()), (0.5, 24, 0.0));
+    let total = pool.stats();
+    assert_eq!((total.operations(), total.returns, total.pooled_tensors, total.pooled_bytes), (3, 3, 2, 29));
+    Ok(())
+}
+
+#[test]
+fn reuse_goes_by_size_and_warmest_first() -> Result<()> {
+    let pool = Pool::new();
+    let (cold, warm) = (pool.get::<f32>(&[4, 4])?, pool.get::<u8>(&[64])?);
+    let addresses = [warm.as_slice()?.as_ptr().addr(), cold.as_slice()?.as_ptr().addr()];
+    drop((cold, warm));
+    let (first, second) = (pool.get::<f64>(&[2, 2, 2])?, pool.get::<i16>(&[32])?);
+    assert_eq!([first.as_slice()?.as_ptr().addr(), second.as_slice()?.as_ptr().addr()], addresses);
+    Ok(())
+}
+
+#[test]
+fn storage_under_a_live_view_is_not_reused() -> Result<()> {
+    let pool = Pool::new();
+    let mut tensor = pool.get::<f32>(&[2, 2])?;
+    tensor.fill(7.0)?;
+    let view = tensor.transpose(0, 1)?;
+    drop(tensor);
+    assert!(!pool.zeros::<f32>(&[2, 2])?.shares_storage_with(&view));
+    assert_eq!(view.sum(), 28.0);
+    // The last owner can return it, and nothing of the view is left on the next user's tensor.
+    assert!(pool.put(view));
+    assert!(pool.get::<f32>(&[2, 2])?.is_contiguous());
+    Ok(())
+}
+
+#[test]
+fn returning_two_handles_pools_one_storage() -> Result<()> {
+    let pool = Pool::new();
+    let tensor = pool.get::<f32>(&[4])?.keep();
+    assert!(!pool.put(tensor.clone()) && pool.put(tensor));
+    assert!(!pool.get::<f32>(&[4])?.shares_storage_with(&*pool.get::<f32>(&[4])?));
+    Ok(())
+}
+
+#[test]
+fn ten_thousand_shapes_stay_under_the_byte_cap() -> Result<()> {
+    let pool = Pool::with_options(PoolOptions::new().max_bytes(100_000));
+    for len in 1..=10_000 {
+        drop(pool.get::<u8>(&[len])?);
+        assert!(pool.stats().pooled_bytes <= 100_000);
+    }
+    let sizes = pool.stats_by_size();
+    assert!(sizes.len() < 5_000, "statistics grow without bound");
+    let kept = sizes.iter().filter(|(_, size)| size.pooled_tensors > 0).map(|(&bytes, _)| bytes);
+    assert!(kept.eq(9_991..=10_000));
+    Ok(())
+}
+
+#[test]
+fn trimming_by_half_keeps_half_the_contents() -> Result<()> {
+    let pool = Pool::with_options(PoolOptions::new().max_per_size(50));
+    drop((0..20).map(|_| pool.get::<f32>(&[8])).collect::<Result<Vec<_>>>()?);
+    for share in [-0.1, 1.1, f64::NAN] {
+        assert!(matches!(pool.trim(share), Err(Error::InvalidArgument(_))));
+    }
+    assert_eq!((pool.trim(1.0)?, pool.trim(0.5)?, pool.stats().pooled_tensors), (0, 320, 10));
+    assert_eq!((pool.clear(), pool.stats().pooled_tensors), (320, 0));
+    Ok(())
+}
+
+#[test]
+fn limits_on_count_and_size_hold() -> Result<()> {
+    let pool = Pool::with_options(PoolOptions::new().max_per_size(2).max_tensor_bytes(100));
+    for len in [100, 100, 100, 101, 7, 0] {
+        pool.put(bytes(len));
+    }
+    assert_eq!((pool.stats().pooled_tensors, pool.stats().pooled_bytes), (3, 207));
+    assert!(!Pool::with_options(PoolOptions::new().max_per_size(0)).put(bytes(1)));
+    Ok(())
+}
+
+#[test]
+fn scalars_and_empty_tensors_work_and_overflow_is_an_error() -> Result<()> {
+    let pool = Pool::new();
+    assert_eq!((pool.zeros::<f32>(&[])?.len(), pool.zeros::<f32>(&[3, 0])?.len()), (1, 0));
+    assert!(matches!(pool.get::<f64>(&[usize::MAX / 4]), Err(Error::Shape(_))));
+    Ok(())
+}
+
+#[test]
+fn a_warm_pool_calls_no_allocator() {
+    for options in [PoolOptions::new(), PoolOptions::new().budget(Budget::new(1 << 20))] {
+        let pool = Pool::new_in(options, Global);
+        let step = || {
+            let tensors = [[8, 8], [4, 16], [3, 5]].map(|shape| pool.zeros::<f32>(&shape).unwrap());
+            drop(tensors[0].transpose(0, 1));
+        };
+        assert!(allocator_calls(step) > 0);
+        // Two tensors of one size change places, and each gets its reference count once.
+        step();
+        assert_eq!(allocator_calls(|| (0..100).for_each(|_| step())), 0);
+    }
+}
+
+#[test]
+fn storage_from_elsewhere_is_charged_or_refused() -> Result<()> {
+    let budget = Budget::new(100);
+    let pool = Pool::with_options(PoolOptions::new().budget(budget.clone()));
+    assert!(pool.put(bytes(60)) && !pool.put(bytes(60)));
+    let mut swapped = pool.get::<u8>(&[1])?;
+    *swapped = bytes(50);
+    drop(swapped);
+    assert_eq!((pool.stats().pooled_bytes, budget.stats().live_bytes), (60, 60));
+    Ok(())
+}
+
+#[test]
+fn a_budgeted_memory_takes_idle_storage_back() -> Result<()> {
+    let memory = Budgeted::new(TensorHeap, Budget::new(100));
+    let pool = Pool::new_in(PoolOptions::new(), memory.clone());
+    drop(pool.get::<u8>(&[80])?);
+    Tensor::<u8, _>::try_zeros_in(&[80], memory)?;
+    assert_eq!(pool.stats().pooled_bytes, 0);
+    Ok(())
+}
+
+#[test]
+fn threads_never_share_a_tensor() {
+    let pool = Pool::with_options(PoolOptions::new().max_per_size(3));
+    thread::scope(|scope| {
+        for mark in 1..=4u32 {
+            let pool = &pool;
+            scope.spawn(move || {
+                for _ in 0..500 {
+                    let mut tensor = pool.zeros::<u32>(&[16]).unwrap();
+                    assert_eq!(tensor.sum(), 0);
+                    tensor.fill(mark).unwrap();
+                    thread::yield_now();
+                    assert_eq!(tensor.sum(), 16 * u64::from(mark));
+                }
+            });
+        }
+    });
+    assert_eq!(pool.stats().operations(), 2_000);
+}
