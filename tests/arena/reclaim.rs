@@ -1,0 +1,133 @@
+use crate::budget::{live, report};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex};
+use tensorheap::arena::{Budget, Charge, Reclaim};
+
+/// Holds charges of 10 bytes, and gives up the last, which costs its entry in `costs` to restore.
+struct Holder {
+    name: &'static str,
+    held: Mutex<Vec<(f64, Charge)>>,
+}
+
+fn holder(budget: &Budget, name: &'static str, costs: &[f64]) -> Arc<Holder> {
+    let held = costs.iter().map(|&cost| (cost, budget.charge(10).unwrap())).collect();
+    let holder = Arc::new(Holder { name, held: Mutex::new(held) });
+    budget.register(&holder);
+    holder
+}
+
+impl Reclaim for Holder {
+    fn name(&self) -> &str {
+        self.name
+    }
+    fn held_bytes(&self) -> usize {
+        10 * self.held.lock().unwrap().len()
+    }
+    fn restore_cost(&self) -> Option<f64> {
+        self.held.lock().unwrap().last().map(|entry| entry.0).filter(|cost| cost.is_finite())
+    }
+    fn reclaim(&self, _: usize) -> usize {
+        self.held.lock().unwrap().pop().map_or(0, |entry| entry.1.bytes())
+    }
+}
+
+/// Does whatever it is told to when asked for memory.
+struct Scripted<F>(F);
+
+fn scripted(budget: &Budget, script: impl Fn() -> usize + Send + Sync + 'static) -> Arc<impl Reclaim> {
+    let reclaimer = Arc::new(Scripted(script));
+    budget.register(&reclaimer);
+    reclaimer
+}
+
+impl<F: Fn() -> usize + Send + Sync> Reclaim for Scripted<F> {
+    fn name(&self) -> &str {
+        "scripted"
+    }
+    fn held_bytes(&self) -> usize {
+        0
+    }
+    fn reclaim(&self, _: usize) -> usize {
+        self.0()
+    }
+}
+
+#[test]
+fn the_cheapest_goes_first_and_no_more_than_is_needed() {
+    let budget = Budget::new(50);
+    let (one, other) = (holder(&budget, "one", &[9.0, 2.0]), holder(&budget, "other", &[5.0, 3.0, 1.0]));
+    let _first = budget.charge(10).unwrap();
+    assert_eq!((one.held_bytes(), other.held_bytes()), (20, 20));
+    let _second = budget.charge(20).unwrap();
+    assert_eq!((one.held_bytes(), other.held_bytes()), (10, 10));
+}
+
+#[test]
+fn a_request_above_any_whole_limit_reclaims_nothing() {
+    let whole = Budget::new(20);
+    let part = whole.child(30);
+    let held = holder(&part, "held", &[0.0, 0.0]);
+    assert_eq!(report(part.charge(21)).limit, Some(20));
+    assert!(part.charge_if_free(1).is_none());
+    assert_eq!(held.held_bytes(), 20);
+}
+
+#[test]
+fn the_error_says_who_holds_what() {
+    let budget = Budget::new(30);
+    let _holders = (holder(&budget, "pool", &[0.0]), holder(&budget, "pinned", &[f64::INFINITY; 2]));
+    assert_eq!(report(budget.charge(20)).holders, [("pool".to_owned(), 0), ("pinned".to_owned(), 20)]);
+}
+
+#[test]
+fn a_sibling_gives_way_for_the_parents_limit_but_not_for_the_childs() {
+    let whole = Budget::new(30);
+    let (left, right) = (whole.child(30), whole.child(10));
+    let held = holder(&left, "left", &[0.0; 3]);
+    let _taken = right.charge(10).unwrap();
+    assert!(right.charge(1).is_err());
+    assert_eq!(held.held_bytes(), 20);
+}
+
+#[test]
+fn registering_keeps_nothing_alive_and_twice_is_once() {
+    let budget = Budget::new(10);
+    let held = holder(&budget, "held", &[f64::INFINITY]);
+    budget.register(&held);
+    assert_eq!(report(budget.charge(1)).holders.len(), 1);
+    drop(held);
+    assert_eq!((live(&budget), report(budget.charge(11)).holders.len()), (0, 0));
+}
+
+#[test]
+fn a_reclaimer_may_allocate_and_free_under_its_own_lock() {
+    let budget = Budget::new(100);
+    let (held, inner) = (Mutex::new(budget.charge(80).ok()), budget.clone());
+    let _compactor = scripted(&budget, move || {
+        let mut held = held.lock().unwrap();
+        assert!(inner.charge(50).is_err());
+        *held = Some(inner.charge(20).unwrap());
+        60
+    });
+    let _needed = budget.charge(70).unwrap();
+    assert_eq!(live(&budget), 90);
+}
+
+#[test]
+fn a_reclaimer_that_claims_progress_and_makes_none_is_passed_over() {
+    let budget = Budget::new(10);
+    let _liar = scripted(&budget, || 10);
+    let _honest = holder(&budget, "honest", &[1.0]);
+    let _taken = budget.charge(10).unwrap();
+    assert!(budget.charge(10).is_err());
+}
+
+#[test]
+fn a_panicking_reclaimer_leaves_the_budget_usable() {
+    let budget = Budget::new(10);
+    let (broken, _honest) = (scripted(&budget, || panic!("broken")), holder(&budget, "honest", &[1.0]));
+    assert!(catch_unwind(AssertUnwindSafe(|| budget.charge(10))).is_err());
+    drop(broken);
+    let _taken = budget.charge(10).unwrap();
+    assert!(budget.charge(10).is_err());
+}
