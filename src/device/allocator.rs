@@ -160,7 +160,7 @@ impl<D: Driver> CachingAllocator<D> {
     }
 
     /// Walks all the allocator's records, and panics if they disagree.
-    #[cfg(any(test, fuzzing))]
+    #[cfg(fuzzing)]
     #[doc(hidden)]
     pub fn check(&self) {
         self.lock().check();

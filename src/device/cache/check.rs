@@ -1,4 +1,4 @@
-//! A walk over all the cache's records, for tests and the fuzzer.
+//! A walk over all the cache's records, for the fuzzer.
 
 use super::Cache;
 use super::spans::{Span, State};
@@ -39,10 +39,7 @@ impl<D: Driver> Cache<D> {
 
         for (&id, view) in &self.views.all {
             assert_eq!(view.blocks, self.views.loans.values().filter(|loan| loan.view == id).count());
-            let mut homes: Vec<_> = view.homes().collect();
-            homes.sort_unstable();
-            assert!(homes.is_sorted_by(|a, b| a < b), "a page appears twice in a view");
-            assert!(homes.iter().all(|home| self.homes.pages.contains_key(home)));
+            assert!(view.homes().all(|home| self.homes.pages.contains_key(&home)));
         }
     }
 }

@@ -93,7 +93,7 @@ impl<D: Driver> Cache<D> {
         let segments = pieces.chunk_by(|(low, _), (high, _)| continues(low, high)).map(|run| Segment {
             address: run[0].0.address,
             stream: run[0].0.stream.index(),
-            is_small: run[0].0.class == Class::SMALL,
+            is_small: run[0].0.class == Class::Small,
             is_expandable: self.page.is_some(),
             blocks: run.iter().map(|(_, piece)| piece.clone()).collect(),
         });

@@ -9,18 +9,12 @@
 //! 7. If that is refused: wait for the device, give back all that is idle, and ask once more.
 
 use super::sharing::Pending;
+use super::slack::Situation;
 use super::spans::{Class, SpanId, State};
 use super::streams::{Epoch, Fence, StreamId};
 use super::{Cache, Request};
 use crate::device::Driver;
 use crate::{Error, Result};
-
-/// To avoid moving pages, the cache grows to the most bytes needed plus this fraction of them.
-const MOVE_SLACK: usize = 256;
-/// To avoid making one stream wait for another, it grows by this fraction...
-const OVERLAP_SLACK: usize = 64;
-/// ...or by this much, so that a small job's streams are not chained for the sake of a few pages.
-const OVERLAP_SLACK_BYTES: usize = 16 << 20;
 
 impl<D: Driver> Cache<D> {
     #[cold]
@@ -28,12 +22,11 @@ impl<D: Driver> Cache<D> {
         if let Some(id) = self.take_own(request) {
             return Ok(id);
         }
+        let situation = self.situation(request);
         let needed = self.stats.allocated_bytes.saturating_add(request.size);
-        let is_possible = self.ledger.limit().is_none_or(|limit| needed <= limit);
-        if is_possible {
-            let high_water = self.high_water.max(needed);
-            if let Some(id) = unless_exhausted(self.obtain(request, high_water))? {
-                self.high_water = high_water;
+        if self.ledger.limit().is_none_or(|limit| needed <= limit) {
+            if let Some(id) = unless_exhausted(self.obtain(request))? {
+                self.slack.note_served(situation);
                 return Ok(id);
             }
             self.stats.num_alloc_retries += 1;
@@ -44,7 +37,7 @@ impl<D: Driver> Cache<D> {
         Err(self.out_of_memory(request.stream, bytes))
     }
 
-    fn obtain(&mut self, request: Request, high_water: usize) -> Result<SpanId> {
+    fn obtain(&mut self, request: Request) -> Result<SpanId> {
         if let Some(id) = self.take_finished(request)? {
             return Ok(id);
         }
@@ -53,15 +46,15 @@ impl<D: Driver> Cache<D> {
         {
             return Ok(id);
         }
-        if let Some(id) = self.grow_within(request, high_water.saturating_add(high_water / MOVE_SLACK))? {
+        let situation = self.situation(request);
+        if let Some(id) = self.grow_within(request, self.slack.before_moving(situation))? {
             return Ok(id);
         }
         // A captured stream cannot wait for others, and the host should not while it can grow.
         if !self.has_idle_pages(request) && self.streams[request.stream].capture.is_none() {
             let fences = self.unfinished(request);
-            let slack = OVERLAP_SLACK_BYTES.max(high_water / OVERLAP_SLACK);
             if !fences.is_empty() {
-                if let Some(id) = self.grow_within(request, high_water.saturating_add(slack))? {
+                if let Some(id) = self.grow_within(request, self.slack.before_waiting(situation))? {
                     return Ok(id);
                 }
                 if let Some(id) = self.take_unfinished(request, &fences)? {
@@ -85,7 +78,7 @@ impl<D: Driver> Cache<D> {
             return Ok(Some(id));
         }
         Ok(unless_exhausted(self.build(request))?.or_else(|| {
-            let fits = Class::all().filter_map(|class| self.spans.best_fit(stream, class, size));
+            let fits = Class::ALL.into_iter().filter_map(|class| self.spans.best_fit(stream, class, size));
             let id = fits.min_by_key(|&id| self.spans[id].size)?;
             Some(self.spans.carve_low(id, size))
         }))
@@ -93,14 +86,10 @@ impl<D: Driver> Cache<D> {
 
     /// Serves a request from its stream's pools, with no driver call.
     pub(super) fn take_own(&mut self, request: Request) -> Option<SpanId> {
-        let Request { stream, class, size } = request;
-        if let Some(id) = self.spans.best_fit(stream, class, size) {
-            return Some(self.spans.carve_low(id, size));
-        }
-        match class {
-            Class::SMALL => self.take_small_page(request, self.page?),
-            _ => self.take_from_view(request, self.page?),
-        }
+        self.take_fit(request).or_else(|| match request.class {
+            Class::Small => self.take_small_page(request, self.page?),
+            Class::Large => self.take_from_view(request, self.page?),
+        })
     }
 
     /// Serves a request with its stream's idle pages and as little new memory as will do.
@@ -175,7 +164,8 @@ impl<D: Driver> Cache<D> {
         let best_on = |other| {
             self.spans.fits(other, request.class, request.size).find(|&id| accept(self.spans[id].fence()))
         };
-        self.others(request.stream).filter_map(best_on).min_by_key(|&id| self.spans[id].size)
+        let best = self.others(request.stream).filter_map(best_on).min_by_key(|&id| self.spans[id].size);
+        best.filter(|&id| !self.would_pin(id, request))
     }
 
     /// Moves to the request's stream the useful memory whose work has finished, or is among what
@@ -239,10 +229,15 @@ impl<D: Driver> Cache<D> {
     }
 
     fn foreign_spans(&self, request: Request) -> impl Iterator<Item = SpanId> {
-        let classes =
-            move || Class::all().filter_map(move |class| Some((class, self.least_useful(class, request)?)));
+        let classes = move || {
+            Class::ALL.into_iter().filter_map(move |class| Some((class, self.least_useful(class, request)?)))
+        };
         let on = move |other| classes().flat_map(move |(class, least)| self.spans.fits(other, class, least));
         self.others(request.stream).flat_map(on)
+    }
+
+    pub(super) fn situation(&self, request: Request) -> Situation {
+        (request.size, self.stats.allocated_bytes)
     }
 
     fn others(&self, stream: StreamId) -> impl Iterator<Item = StreamId> + use<D> {

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | this one | a cache hit and a free |
 //! | `miss` | everything else that a request may need, cheapest first |
+//! | `slack` | when to grow although memory is idle |
 //! | `spans`, `pool` | splitting, merging and finding free memory |
 //! | `streams` | what has finished, and waiting for what has not |
 //! | `sharing` | blocks on several streams and in graphs |
@@ -13,7 +14,7 @@
 //! | `release` | giving memory back |
 //! | `inspect`, `check` | statistics, snapshots and the checker |
 
-#[cfg(any(test, fuzzing))]
+#[cfg(fuzzing)]
 mod check;
 mod inspect;
 mod ledger;
@@ -23,6 +24,7 @@ mod pool;
 mod release;
 mod segments;
 mod sharing;
+mod slack;
 mod spans;
 mod stitch;
 mod streams;
@@ -32,6 +34,7 @@ use ledger::Ledger;
 use pages::Homes;
 pub(super) use sharing::GraphId;
 use sharing::{Graphs, Pending};
+use slack::Slack;
 use spans::{Class, SpanId, Spans};
 pub(super) use streams::StreamId;
 use streams::{Fence, Streams};
@@ -69,8 +72,7 @@ pub struct Cache<D: Driver> {
     pending: Vec<Pending>,
     pending_bytes: usize,
     graphs: Graphs,
-    /// The most bytes needed at once since the cache was emptied, as seen at misses.
-    high_water: usize,
+    slack: Slack,
     ledger: Ledger<D>,
     /// The figures that no other field keeps.
     stats: DeviceStats,
@@ -94,7 +96,7 @@ impl<D: Driver> Cache<D> {
             pending: Vec::new(),
             pending_bytes: 0,
             graphs: Graphs::default(),
-            high_water: 0,
+            slack: Slack::default(),
             ledger: Ledger::new(&driver, options.cap_bytes),
             stats: DeviceStats::default(),
             history: History::new(options.history_entries),
@@ -120,10 +122,11 @@ impl<D: Driver> Cache<D> {
             return Err(self.out_of_memory(stream, bytes));
         }
         let size = bytes.next_multiple_of(GRAIN);
-        let class = self.class_of(size);
-        let span = match self.spans.best_fit(stream, class, size) {
-            Some(id) => self.spans.carve_low(id, size),
-            None => self.miss(Request { stream, class, size }, bytes)?,
+        let class = if size <= self.small_limit { Class::Small } else { Class::Large };
+        let request = Request { stream, class, size };
+        let span = match self.take_fit(request) {
+            Some(id) => id,
+            None => self.miss(request, bytes)?,
         };
         self.spans[span].requested = bytes;
         let stats = &mut self.stats;
@@ -150,11 +153,9 @@ impl<D: Driver> Cache<D> {
     }
 
     #[inline]
-    fn class_of(&self, size: usize) -> Class {
-        match self.page {
-            Some(_) => Class(u8::from(size > self.small_limit)),
-            None => segments::class_of(size),
-        }
+    fn take_fit(&mut self, request: Request) -> Option<SpanId> {
+        let id = self.spans.best_fit(request.stream, request.class, request.size)?;
+        (!self.would_pin(id, request)).then(|| self.spans.carve_low(id, request.size))
     }
 
     #[inline]

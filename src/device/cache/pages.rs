@@ -47,7 +47,7 @@ impl<D: Driver> Cache<D> {
         let free = last.map(|id| &self.spans[id]).filter(|span| {
             (span.state, span.stream, span.class) == (State::Free, request.stream, request.class)
         });
-        let free = free.filter(|_| request.class == Class::LARGE).map_or(0, |span| span.size);
+        let free = free.filter(|_| request.class == Class::Large).map_or(0, |span| span.size);
         request.size.saturating_sub(free).next_multiple_of(page)
     }
 
@@ -62,7 +62,7 @@ impl<D: Driver> Cache<D> {
         let start = self.spans[frontier].address;
         self.homes.pages.extend((start..).step_by(page).zip(pages));
         self.history.note("segment_map", start, bytes, stream.index());
-        let id = self.spans.add(start, bytes, stream, Class::LARGE);
+        let id = self.spans.add(start, bytes, stream, Class::Large);
         self.spans.link(self.spans[frontier].below, Some(id));
         self.spans.link(Some(id), Some(frontier));
         self.spans[frontier].address += bytes as u64;
@@ -87,7 +87,7 @@ impl<D: Driver> Cache<D> {
             }
         };
         self.remove_frontier();
-        let id = self.spans.add(room.start, 0, stream, Class::LARGE);
+        let id = self.spans.add(room.start, 0, stream, Class::Large);
         self.spans[id].state = State::Frontier;
         self.homes.frontier = Some((id, room.end));
         Ok(id)
@@ -107,11 +107,11 @@ impl<D: Driver> Cache<D> {
 
     /// Serves a small request from a page that it takes out of the stream's large pool.
     pub(super) fn take_small_page(&mut self, request: Request, page: usize) -> Option<SpanId> {
-        let mut spans = self.spans.fits(request.stream, Class::LARGE, page);
+        let mut spans = self.spans.fits(request.stream, Class::Large, page);
         let id = spans.find(|&id| !self.spans.pages_in(id, page).is_empty())?;
         drop(spans);
         let id = self.spans.carve(id, self.spans.pages_in(id, page).start, page);
-        self.spans[id].class = Class::SMALL;
+        self.spans[id].class = Class::Small;
         let id = self.spans.release(id, self.spans[id].fence());
         Some(self.spans.carve_low(id, request.size))
     }
@@ -120,9 +120,9 @@ impl<D: Driver> Cache<D> {
     pub(super) fn reclaim_small_pages(&mut self, request: Request) -> bool {
         let Some(page) = self.page else { return false };
         let mut reclaimed = false;
-        for id in self.spans.fits(request.stream, Class::SMALL, page).collect::<Vec<_>>() {
+        for id in self.spans.fits(request.stream, Class::Small, page).collect::<Vec<_>>() {
             if let Some(id) = self.take_pages_in(id, page) {
-                self.spans[id].class = Class::LARGE;
+                self.spans[id].class = Class::Large;
                 self.spans.release(id, self.spans[id].fence());
                 reclaimed = true;
             }

@@ -2,6 +2,7 @@
 
 use super::Cache;
 use super::sharing::Pending;
+use super::slack::Slack;
 use super::spans::{SpanId, State};
 use super::streams::{Epoch, Fence};
 use crate::Result;
@@ -19,7 +20,7 @@ impl<D: Driver> Cache<D> {
             Some(page) => self.discard_pages(page),
             None => self.discard_segments(),
         }
-        self.high_water = self.stats.allocated_bytes;
+        self.slack = Slack::default();
         self.ledger.sweep(&self.driver)
     }
 

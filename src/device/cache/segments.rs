@@ -1,7 +1,7 @@
 //! Memory from plain allocations, for devices that cannot map pages.
 //!
-//! A segment goes back only when all of it is free. So it serves requests of one band of sizes, and
-//! a small block never pins a huge segment.
+//! A segment goes back only when all of it is free. So a block is never cut from a span many times
+//! its size, where it could pin a huge segment.
 
 use super::ledger::Litter;
 use super::miss::unless_exhausted;
@@ -12,24 +12,26 @@ use crate::device::Driver;
 
 /// Segments are multiples of this, which is what the driver rounds to anyway.
 const SEGMENT_GRAIN: usize = 2 << 20;
-/// The first band above the small requests shares segments of this size, which saves driver calls.
-const SHARED_SEGMENT: usize = 16 << 20;
-
-/// Each band reaches four times as far as the one before. Wider bands share more, and pin more.
-#[inline]
-pub fn class_of(size: usize) -> Class {
-    let doublings = ((size - 1) / SMALL_LIMIT).checked_ilog2();
-    Class(doublings.map_or(0, |doublings| (doublings as usize / 2 + 1).min(Class::COUNT - 1) as u8))
-}
+/// A large block may be cut from a span of up to this many times its size. More shares segments
+/// better, and lets smaller blocks pin them.
+const MAX_SPLIT: usize = 16;
+/// Large requests up to half of this share segments of this size, which saves driver calls.
+const SHARED_SEGMENT: usize = MAX_SPLIT * SMALL_LIMIT;
 
 pub fn size_for(request: Request) -> usize {
     match request.class {
-        Class::LARGE => SHARED_SEGMENT,
+        Class::Large if request.size <= SHARED_SEGMENT / 2 => SHARED_SEGMENT,
         _ => request.size.next_multiple_of(SEGMENT_GRAIN),
     }
 }
 
 impl<D: Driver> Cache<D> {
+    /// Whether a request should keep out of a free span that it fits.
+    #[inline]
+    pub(super) fn would_pin(&self, id: SpanId, request: Request) -> bool {
+        self.page.is_none() && request.class == Class::Large && self.spans[id].size / MAX_SPLIT > request.size
+    }
+
     /// Serves a request from a new segment: of the usual size, or else of just the request's.
     pub(super) fn add_segment(&mut self, request: Request) -> Result<SpanId> {
         let usual = size_for(request);

@@ -17,18 +17,15 @@ impl SpanId {
     }
 }
 
-/// A band of request sizes. Each has its own memory, so small blocks do not pin large runs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Class(pub u8);
+/// Small requests have memory of their own, so that they do not break up the large runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    Small,
+    Large,
+}
 
 impl Class {
-    pub const SMALL: Self = Self(0);
-    pub const LARGE: Self = Self(1);
-    pub const COUNT: usize = 8;
-
-    pub fn all() -> impl Iterator<Item = Self> {
-        (0..Self::COUNT as u8).map(Self)
-    }
+    pub const ALL: [Self; 2] = [Self::Small, Self::Large];
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,7 +84,7 @@ impl Span {
 
 #[inline]
 fn pool_index(stream: StreamId, class: Class) -> usize {
-    stream.index() * Class::COUNT + usize::from(class.0)
+    stream.index() * Class::ALL.len() + class as usize
 }
 
 #[derive(Default)]
@@ -119,7 +116,7 @@ pub struct Spans {
 
 impl Spans {
     pub fn add_stream(&mut self, stream: StreamId) {
-        let pools = self.pools.len().max((stream.index() + 1) * Class::COUNT);
+        let pools = self.pools.len().max((stream.index() + 1) * Class::ALL.len());
         self.pools.resize_with(pools, Pool::new);
     }
 
@@ -178,7 +175,7 @@ impl Spans {
 
     /// A stream's free spans of at least `size` bytes, in every class.
     pub fn free_on(&self, stream: StreamId, size: usize) -> impl Iterator<Item = SpanId> {
-        Class::all().flat_map(move |class| self.fits(stream, class, size))
+        Class::ALL.into_iter().flat_map(move |class| self.fits(stream, class, size))
     }
 
     /// The whole pages inside a span.

@@ -1,6 +1,5 @@
 //! Moving pages: serving a large request from scattered free memory, through a [view](super::views).
 
-use std::collections::HashSet;
 use std::ops::Range;
 
 use super::spans::{Class, SpanId, State};
@@ -15,8 +14,9 @@ use crate::device::Driver;
 const MAX_IDLE_VIEWS: usize = 512;
 /// Likewise once views map this many times the pages that exist. Mappings cost the driver memory.
 const MAX_MAPPINGS_PER_PAGE: usize = 16;
-/// A view reserves this many times its first size, so that a growing tensor maps only its growth.
-const VIEW_HEADROOM: usize = 4;
+/// A view reserves this many times its first size, so that later requests can extend it and map only
+/// what its free end lacks.
+const VIEW_HEADROOM: usize = 64;
 /// Free spans below this fraction of a page are not worth a mapping, or the search.
 const LEAST_FRAGMENT: usize = 4;
 
@@ -27,39 +27,50 @@ struct Piece {
     home: Range<u64>,
 }
 
-/// Free pieces that lie side by side in a view.
-#[derive(Clone, Default)]
-struct Run {
-    addresses: Range<u64>,
-    pieces: Vec<Piece>,
-}
-
 fn len(range: &Range<u64>) -> usize {
     (range.end - range.start) as usize
 }
 
-/// Puts in `run` the first free run of `size` bytes in a view, or else its last free run.
-fn find_run(view: &View, free: &[Piece], size: usize, run: &mut Run) -> bool {
-    run.addresses = 0..0;
-    run.pieces.clear();
+/// The parts of the `free` pieces that lie in `homes`.
+fn overlap(free: &[Piece], homes: Range<u64>) -> impl Iterator<Item = Piece> {
+    let first = free.partition_point(|piece| piece.home.end <= homes.start);
+    let pieces = free[first..].iter().take_while(move |piece| piece.home.start < homes.end);
+    pieces.map(move |piece| Piece {
+        span: piece.span,
+        home: piece.home.start.max(homes.start)..piece.home.end.min(homes.end),
+    })
+}
+
+/// The first `size` free bytes in a row in a view, or else its last free run.
+fn find_run(view: &View, free: &[Piece], size: usize) -> Range<u64> {
+    let mut run = 0..0;
     for extent in view.extents() {
-        let end = extent.home + extent.size;
-        let first = free.partition_point(|piece| piece.home.end <= extent.home);
-        for piece in free[first..].iter().take_while(|piece| piece.home.start < end) {
-            let home = piece.home.start.max(extent.home)..piece.home.end.min(end);
+        for Piece { home, .. } in overlap(free, extent.home..extent.home + extent.size) {
             let address = extent.address + (home.start - extent.home);
-            if address != run.addresses.end {
-                run.addresses.start = address;
-                run.pieces.clear();
+            if address != run.end {
+                run.start = address;
             }
-            run.addresses.end = address + (home.end - home.start);
-            run.pieces.push(Piece { span: piece.span, home });
-            if len(&run.addresses) >= size {
-                return true;
+            run.end = address + (home.end - home.start);
+            if extent.period < size as u64 {
+                run.start = run.start.max(run.end - extent.period);
+            }
+            if len(&run) >= size {
+                return run.start..run.start + size as u64;
             }
         }
     }
-    false
+    run
+}
+
+/// What lies behind a free run of a view, by home address.
+fn pieces_behind(view: &View, free: &[Piece], run: &Range<u64>) -> Vec<Piece> {
+    let homes = view.extents().iter().filter_map(|extent| {
+        let (start, end) = (extent.address.max(run.start), (extent.address + extent.size).min(run.end));
+        (start < end).then(|| extent.home + (start - extent.address)..extent.home + (end - extent.address))
+    });
+    let mut pieces: Vec<_> = homes.flat_map(|homes| overlap(free, homes)).collect();
+    pieces.sort_unstable_by_key(|piece| piece.home.start);
+    pieces
 }
 
 impl<D: Driver> Cache<D> {
@@ -69,10 +80,9 @@ impl<D: Driver> Cache<D> {
             return None;
         }
         let free = self.free_pieces(request.stream, page);
-        let mut run = Run::default();
-        let (&view, _) =
-            self.views.all.iter().find(|(_, view)| find_run(view, &free, request.size, &mut run))?;
-        Some(self.lend(view, run, request))
+        let mut runs = self.views.all.iter().map(|(&id, view)| (id, find_run(view, &free, request.size)));
+        let (view, run) = runs.find(|(_, run)| len(run) == request.size)?;
+        Some(self.lend(view, &free, run, request))
     }
 
     /// Whether the stream's idle pages add up to the request.
@@ -109,11 +119,12 @@ impl<D: Driver> Cache<D> {
         let pages: Vec<_> = homes.iter().map(|home| self.homes.pages[home]).collect();
         self.ledger.map(&self.driver, self.views.get(view).end(page), &pages, page)?;
         self.views.get(view).extend(&homes, page);
+        self.slack.note_move(self.situation(request));
         self.stats.moved_bytes += (homes.len() * page) as u64;
 
-        let mut run = Run::default();
-        assert!(find_run(self.views.get(view), &free, request.size, &mut run), "the view was made to fit");
-        Ok(self.lend(view, run, request))
+        let run = find_run(self.views.get(view), &free, request.size);
+        assert_eq!(len(&run), request.size, "the view was made to fit");
+        Ok(self.lend(view, &free, run, request))
     }
 
     /// Returns a stitched block's pieces to their homes.
@@ -127,20 +138,16 @@ impl<D: Driver> Cache<D> {
         self.spans.remove(id);
     }
 
-    /// Makes a block of the start of a run.
-    fn lend(&mut self, view: ViewId, mut run: Run, request: Request) -> SpanId {
-        if let Some(last) = run.pieces.last_mut() {
-            last.home.end -= (len(&run.addresses) - request.size) as u64;
-        }
-        // From the top down, because the lower rest of a carved span keeps its id.
-        run.pieces.sort_unstable_by_key(|piece| std::cmp::Reverse(piece.home.start));
+    /// Makes a block of a free run.
+    fn lend(&mut self, view: ViewId, free: &[Piece], run: Range<u64>, request: Request) -> SpanId {
         let carve = |piece: &Piece| {
             let id = self.spans.carve(piece.span, piece.home.start, len(&piece.home));
             self.spans[id].state = State::Lent;
             id
         };
-        let pieces = run.pieces.iter().map(carve).collect();
-        let id = self.spans.add(run.addresses.start, request.size, request.stream, request.class);
+        // From the top down, because the lower rest of a carved span keeps its id.
+        let pieces = pieces_behind(&self.views.all[&view], free, &run).iter().rev().map(carve).collect();
+        let id = self.spans.add(run.start, request.size, request.stream, request.class);
         self.spans[id].is_stitched = true;
         self.views.loans.insert(id, Loan { view, pieces });
         let view = self.views.get(view);
@@ -153,7 +160,7 @@ impl<D: Driver> Cache<D> {
     fn free_pieces(&self, stream: StreamId, page: usize) -> Vec<Piece> {
         let piece = |span| Piece { span, home: self.spans[span].address..self.spans[span].end() };
         let mut free: Vec<_> =
-            self.spans.fits(stream, Class::LARGE, page / LEAST_FRAGMENT).map(piece).collect();
+            self.spans.fits(stream, Class::Large, page / LEAST_FRAGMENT).map(piece).collect();
         free.sort_unstable_by_key(|piece| piece.home.start);
         free
     }
@@ -162,31 +169,28 @@ impl<D: Driver> Cache<D> {
     fn missing(&self, request: Request, page: usize) -> usize {
         let free = self.free_pieces(request.stream, page);
         let idle: usize = free.iter().map(|piece| len(&self.spans.pages_in(piece.span, page))).sum();
-        let head = head_of(&free, page).filter(|_| request.class == Class::LARGE);
+        let head = head_of(&free, page).filter(|_| request.class == Class::Large);
         request.size.saturating_sub(idle + head.as_ref().map_or(0, len)).next_multiple_of(page)
     }
 
-    /// The homes of wholly free pages, in the order in which they are best moved: from the shortest
-    /// runs first, so that long runs stay whole for requests in place.
-    fn idle_pages(&self, free: &[Piece], page: usize) -> impl Iterator<Item = u64> + use<D> {
-        let mut runs: Vec<_> = free.iter().map(|piece| self.spans.pages_in(piece.span, page)).collect();
-        runs.sort_by_key(len);
-        runs.into_iter().flat_map(move |run| run.step_by(page))
+    /// The homes of the wholly free pages. In address order, they make the same runs each time.
+    fn idle_pages(&self, free: &[Piece], page: usize) -> impl Iterator<Item = u64> {
+        free.iter().flat_map(move |piece| self.spans.pages_in(piece.span, page).step_by(page))
     }
 
     /// The view that ends in the longest free run and can be extended to `size` bytes, and the
     /// pages to extend it with.
     fn plan_extension(&self, free: &[Piece], size: usize, page: usize) -> Option<(ViewId, Vec<u64>)> {
-        let mut run = Run::default();
         let candidates = self.views.all.iter().filter_map(|(&id, view)| {
-            find_run(view, free, size, &mut run);
-            let rest = size.saturating_sub(len(&run.addresses)).next_multiple_of(page);
+            let run = find_run(view, free, size);
+            let rest = size.saturating_sub(len(&run)).next_multiple_of(page);
             let room = view.end(page)..view.addresses.end;
-            (run.addresses.end == room.start && (1..=len(&room)).contains(&rest)).then_some((rest, id))
+            (run.end == room.start && (1..=len(&room)).contains(&rest)).then_some((rest, id, run))
         });
-        let (rest, id) = candidates.min()?;
-        let present: HashSet<_> = self.views.all[&id].homes().collect();
-        let absent = self.idle_pages(free, page).filter(|home| !present.contains(home));
+        let (rest, id, run) = candidates.min_by_key(|&(rest, ..)| rest)?;
+        let in_run = pieces_behind(&self.views.all[&id], free, &run);
+        let is_absent = |&home: &u64| overlap(&in_run, home..home + page as u64).next().is_none();
+        let absent = self.idle_pages(free, page).filter(is_absent);
         let homes: Vec<_> = absent.take(rest / page).collect();
         (homes.len() == rest / page).then_some((id, homes))
     }

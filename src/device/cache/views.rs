@@ -5,7 +5,7 @@
 //! So nothing is unmapped when pages move, and a step that needs the same pages again finds them
 //! mapped.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
 use super::ledger::{Ledger, Litter};
@@ -22,9 +22,11 @@ pub struct Extent {
     pub address: u64,
     pub home: u64,
     pub size: u64,
+    /// How far below in the view these pages appear already, or `u64::MAX`. No block may reach both.
+    pub period: u64,
 }
 
-/// No page appears twice in one view.
+/// A view only ever grows at its end, and may come to hold a page more than once.
 pub struct View {
     pub addresses: Range<u64>,
     /// The home of each page from the first address on, or `None` where it was unmapped.
@@ -44,6 +46,7 @@ impl View {
         &self.extents
     }
 
+    #[cfg(fuzzing)]
     pub fn homes(&self) -> impl Iterator<Item = u64> {
         self.slots.iter().flatten().copied()
     }
@@ -82,13 +85,18 @@ impl View {
 
     fn index(&mut self, page: usize) {
         self.extents.clear();
+        let mut seen = HashMap::new();
         for (slot, address) in self.slots.iter().zip(self.addresses.clone().step_by(page)) {
             let Some(home) = *slot else { continue };
+            let period = seen.insert(home, address).map_or(u64::MAX, |earlier| address - earlier);
             match self.extents.last_mut() {
-                Some(last) if (last.address + last.size, last.home + last.size) == (address, home) => {
+                Some(last)
+                    if (last.address + last.size, last.home + last.size, last.period)
+                        == (address, home, period) =>
+                {
                     last.size += page as u64;
                 }
-                _ => self.extents.push(Extent { address, home, size: page as u64 }),
+                _ => self.extents.push(Extent { address, home, size: page as u64, period }),
             }
         }
     }

@@ -1,0 +1,61 @@
+//! How far the cache may grow beyond what is needed, to avoid something slower than growing.
+
+use std::collections::BTreeMap;
+
+/// To avoid moving pages, the cache grows to the most bytes needed plus this fraction of them.
+const MOVE_SLACK: usize = 128;
+/// To avoid making one stream wait for another, it grows by this fraction...
+const OVERLAP_SLACK: usize = 64;
+/// ...or by this much, so that a small job's streams are not chained for the sake of a few pages.
+const OVERLAP_SLACK_BYTES: usize = 16 << 20;
+/// Steps usually settle by themselves, but blocks that outlive their step can keep the layout
+/// drifting. After the same request has moved pages this often, memory is traded for time...
+const RESTLESS_MOVES: u32 = 16;
+/// ...up to this fraction of the most bytes needed.
+const RESTLESS_SLACK: usize = 2;
+/// Moves that are remembered. Steps with more than this are not recognised as repeating.
+const MAX_REMEMBERED: usize = 4096;
+
+/// A request and the bytes that were live when it came. When both recur, so does the program.
+pub type Situation = (usize, usize);
+
+#[derive(Default)]
+pub struct Slack {
+    /// The most bytes needed at once since the cache was emptied, as seen at misses.
+    high_water: usize,
+    /// How often each situation has moved pages.
+    moves: BTreeMap<Situation, u32>,
+    is_restless: bool,
+}
+
+impl Slack {
+    pub fn note_served(&mut self, (size, live): Situation) {
+        self.high_water = self.high_water.max(live + size);
+    }
+
+    pub fn note_move(&mut self, situation: Situation) {
+        if self.moves.len() == MAX_REMEMBERED {
+            self.moves.clear();
+        }
+        let moves = self.moves.entry(situation).or_default();
+        *moves = moves.saturating_add(1);
+        self.is_restless |= *moves >= RESTLESS_MOVES;
+    }
+
+    /// The most to reserve rather than move pages.
+    pub fn before_moving(&self, situation: Situation) -> usize {
+        let repeats = self.is_restless && self.moves.contains_key(&situation);
+        let most = self.most_needed(situation);
+        most.saturating_add(most / if repeats { RESTLESS_SLACK } else { MOVE_SLACK })
+    }
+
+    /// The most to reserve rather than make a stream wait.
+    pub fn before_waiting(&self, situation: Situation) -> usize {
+        let most = self.most_needed(situation);
+        most.saturating_add(OVERLAP_SLACK_BYTES.max(most / OVERLAP_SLACK))
+    }
+
+    fn most_needed(&self, (size, live): Situation) -> usize {
+        self.high_water.max(live.saturating_add(size))
+    }
+}

@@ -1,0 +1,91 @@
+//! Moving pages instead of creating them.
+
+use tensorheap::device::Block;
+
+use crate::{Lane, MIB, Rig, Strict};
+
+/// Leaves `holes` free runs of 8 MiB between live blocks.
+fn fragment(rig: &Rig, lane: &Lane, holes: usize) -> Vec<Block<Strict>> {
+    let blocks: Vec<_> = (0..2 * holes).map(|_| rig.written(lane, 8 * MIB)).collect();
+    blocks.into_iter().skip(1).step_by(2).collect()
+}
+
+#[test]
+fn idle_pages_move_before_any_are_created_and_nobody_waits() {
+    let rig = Rig::new(true, 1 << 30);
+    let lane = rig.lane(0);
+    let _kept = fragment(&rig, &lane, 8);
+    let _stitched = rig.written(&lane, 64 * MIB);
+    let stats = rig.allocator.stats();
+    assert_eq!((stats.reserved_bytes, stats.moved_bytes, stats.host_waits), (128 * MIB, 64 << 20, 0));
+}
+
+#[test]
+fn moved_pages_are_found_mapped_the_next_time() {
+    let rig = Rig::new(true, 1 << 30);
+    let lane = rig.lane(0);
+    let _kept = fragment(&rig, &lane, 8);
+    drop(rig.written(&lane, 64 * MIB));
+    let calls = rig.driver.device().calls;
+    for bytes in [64, 8, 50, 20] {
+        drop(rig.written(&lane, bytes * MIB));
+    }
+    assert_eq!(rig.driver.device().calls, calls);
+}
+
+#[test]
+fn a_growing_tensor_maps_only_its_growth() {
+    let rig = Rig::new(true, 1 << 30);
+    let lane = rig.lane(0);
+    let _kept = fragment(&rig, &lane, 16);
+    (10..=128).for_each(|size| drop(rig.written(&lane, size * MIB)));
+    assert_eq!(rig.allocator.stats().moved_bytes, 128 << 20);
+}
+
+#[test]
+fn emptying_the_cache_takes_idle_pages_out_of_a_view_in_use() {
+    let rig = Rig::new(true, 1 << 30);
+    let lane = rig.lane(0);
+    let _kept = fragment(&rig, &lane, 8);
+    drop(rig.written(&lane, 64 * MIB));
+    let stitched = rig.written(&lane, 20 * MIB);
+    rig.allocator.empty_cache().unwrap();
+    assert_eq!(rig.allocator.stats().reserved_bytes, 84 * MIB);
+    rig.queue(&lane, &stitched, tensorheap::device::Access::Write);
+}
+
+#[test]
+fn stale_views_are_unmapped_but_never_under_queued_work() {
+    let rig = Rig::new(true, 2 << 30);
+    let lane = rig.lane(0);
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut live: Vec<_> = (0..12).map(|_| None).collect();
+    let mut churn_until_moved = |times_reserved| {
+        let mut stats = rig.allocator.stats();
+        while stats.moved_bytes <= times_reserved * stats.reserved_bytes as u64 {
+            assert!(stats.num_allocs < 10_000, "too little moves for any view to go stale");
+            live[rng.usize(..12)] = Some(rig.written(&lane, rng.usize(MIB..128 * MIB)));
+            stats = rig.allocator.stats();
+        }
+    };
+    churn_until_moved(20);
+    assert_eq!(rig.driver.device().unmaps, 0);
+    rig.driver.device().finish(lane.1);
+    churn_until_moved(22);
+    assert!(rig.driver.device().unmaps > 0);
+    assert_eq!(rig.driver.device().host_waits, 0);
+}
+
+#[test]
+fn addresses_are_used_again_after_the_cache_is_emptied() {
+    let allocator = tensorheap::device::CachingAllocator::new(tensorheap::device::SimulatedDriver::default());
+    let stream = allocator.add_stream(0);
+    let round = |_| {
+        let (scratch, output) = (stream.allocate(8 << 30).unwrap(), stream.allocate(4 * MIB).unwrap());
+        drop(scratch);
+        allocator.empty_cache().unwrap();
+        output
+    };
+    let outputs: Vec<_> = (0..20).map(round).collect();
+    assert!(outputs.iter().all(|output| output.address() < 130 << 30));
+}

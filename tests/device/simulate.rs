@@ -1,0 +1,110 @@
+//! Replay on the simulated device, and the figures that the allocator must keep on real workloads.
+
+use std::fmt::Write;
+
+use tensorheap::trace::{AllocTrace, SimulateOptions, Simulation};
+
+fn trace(rows: &str) -> AllocTrace {
+    AllocTrace::read(format!("event,id,bytes,stream\n{rows}").as_bytes()).unwrap()
+}
+
+fn open(path: &str) -> AllocTrace {
+    AllocTrace::open(format!("{}/{path}.csv", env!("CARGO_MANIFEST_DIR"))).unwrap()
+}
+
+fn simulate(trace: &AllocTrace, capacity_bytes: Option<u64>, repeat: u64) -> tensorheap::Result<Simulation> {
+    let mut options = SimulateOptions::default();
+    (options.capacity_bytes, options.repeat) = (capacity_bytes, repeat);
+    trace.simulate(&options)
+}
+
+#[test]
+fn running_out_of_capacity_names_the_event() {
+    let trace = trace("alloc,7,3000000,0\nstep,,,\nalloc,8,3000000,0\n");
+    let error = simulate(&trace, Some(5_000_000), 0).unwrap_err().to_string();
+    assert!(error.starts_with("event 3 (line 4): out of memory: 3000000 bytes requested"), "{error}");
+    let error = simulate(&trace, Some(7_000_000), 1).unwrap_err().to_string();
+    assert!(error.starts_with("event 3 (line 4, repeat 1)"), "{error}");
+}
+
+#[test]
+fn what_a_step_leaves_live_is_freed_a_step_later() {
+    let at_the_end = trace("step,,,\nalloc,0,1000,0\n");
+    assert_eq!(simulate(&at_the_end, None, 50).unwrap().peak_requested_bytes, 2000);
+    let as_recorded = trace("step,,,\nalloc,0,1000,0\nstep,,,\nfree,0,,0\nalloc,1,1000,0\nstep,,,\n");
+    let report = simulate(&as_recorded, None, 50).unwrap();
+    assert_eq!((report.peak_requested_bytes, report.allocations), (1000, 52));
+}
+
+#[test]
+fn a_trace_without_steps_cannot_be_repeated() {
+    assert!(simulate(&trace("alloc,0,1,0\n"), None, 1).is_err());
+}
+
+#[test]
+fn streams_finish_a_thousand_events_late() {
+    // Stream 1's first miss records the event that covers stream 0's free.
+    let waits_after = |events| {
+        let pause = "step,,,\n".repeat(events);
+        let rows = format!("alloc,0,99000000,0\nfree,0,,0\nalloc,1,1,1\n{pause}alloc,2,90000000,1\n");
+        simulate(&trace(&rows), None, 0).unwrap().stream_waits
+    };
+    assert_eq!((waits_after(998), waits_after(999)), (1, 0));
+}
+
+#[test]
+fn steps_settle_although_blocks_outlive_them() {
+    for seed in 0..10 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let sizes: Vec<_> = (0..40).map(|_| rng.u64(1..64 << 20)).collect();
+        // Each block lives until its slot comes round again, which for some is in the next step.
+        let slots: Vec<_> = (0..40).map(|_| rng.usize(..8)).collect();
+        let (mut rows, mut holders) = (String::new(), [None; 8]);
+        for id in 0..3 * 40 {
+            rows += if id % 40 == 0 { "step,,,\n" } else { "" };
+            if let Some(old) = holders[slots[id % 40]].replace(id) {
+                writeln!(rows, "free,{old},,0").unwrap();
+            }
+            writeln!(rows, "alloc,{id},{},0", sizes[id % 40]).unwrap();
+        }
+        let report = simulate(&trace(&rows), None, 400).unwrap();
+        assert!(report.last_driver_call_step < 300, "{seed}: {report:?}");
+        assert!(report.peak_reserved_bytes <= report.peak_requested_bytes * 16 / 10, "{seed}: {report:?}");
+    }
+}
+
+#[test]
+fn equal_steps_settle_within_ten_and_below_pytorchs_expandable_mode() {
+    for (name, expandable_mib) in [("cpu_gpt2_train", 2664), ("cpu_resnet18_train", 492)] {
+        let report = simulate(&open(&format!("benches/traces/{name}")), None, 40).unwrap();
+        assert!(report.last_driver_call_step <= 10 && report.host_waits == 0, "{name}: {report:?}");
+        assert!(report.peak_reserved_bytes <= expandable_mib << 20, "{name}: {report:?}");
+    }
+}
+
+#[test]
+#[ignore = "reads ../shared"]
+fn gpu_traces_use_what_they_reserve_and_move_little() {
+    let (mut used, mut moved) = (Vec::new(), Vec::new());
+    for name in [
+        "alloc/gpu_llama1b_finetune_varlen",
+        "alloc/gpu_llama1b_serve",
+        "gpu/transformer_train",
+        "gpu/transformer_small",
+        "gpu/finetune",
+        "gpu/ten_streams",
+        "gpu/octree_infer",
+        "gpu/octree_train",
+    ] {
+        let trace = open(&format!("../shared/traces/{name}"));
+        let report = simulate(&trace, None, 0).unwrap();
+        assert_eq!(report.peak_requested_bytes, trace.peak_requested_bytes());
+        assert_eq!(report.host_waits, 0, "{name}");
+        used.push(report.peak_requested_bytes as f64 / report.peak_reserved_bytes as f64);
+        moved.push(report.moved_bytes as f64 / report.allocated_bytes as f64);
+        simulate(&trace, Some(report.peak_requested_bytes * 103 / 100), 0).expect(name);
+    }
+    assert!(used.iter().all(|&share| share >= 0.97) && used.iter().sum::<f64>() / 8.0 >= 0.985, "{used:?}");
+    moved.sort_by(f64::total_cmp);
+    assert!(moved[7] <= 0.30 && moved[3].midpoint(moved[4]) <= 0.05, "{moved:?}");
+}

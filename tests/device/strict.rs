@@ -1,0 +1,313 @@
+//! A driver that keeps the device's contract strictly, and notes every breach. The fuzzer uses it too.
+//!
+//! Order is tracked with vector clocks, so a race is a breach whether or not this run would have
+//! hit it. Work finishes only when the test says so, or when the host waits for it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use tensorheap::device::{Access, Driver};
+use tensorheap::{Error, OutOfMemory, Result};
+
+pub const PAGE: usize = 2 << 20;
+/// Streams are the numbers below this, and a number comes back after its stream has died.
+pub const STREAMS: usize = 32;
+
+/// For each stream, a count of its work.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Clock([u32; STREAMS]);
+
+impl Clock {
+    fn join(&mut self, other: Self) {
+        self.0.iter_mut().zip(other.0).for_each(|(own, other)| *own = other.max(*own));
+    }
+
+    fn covers(&self, work: &Work) -> bool {
+        self.0[work.stream] >= work.number
+    }
+}
+
+struct Work {
+    stream: usize,
+    number: u32,
+    access: Access,
+    addresses: Range<u64>,
+    memory: Vec<Range<u64>>,
+}
+
+pub fn overlap(a: &Range<u64>, b: &Range<u64>) -> bool {
+    a.start < b.end && b.start < a.end
+}
+
+#[derive(Default)]
+pub struct Device {
+    pub capacity: usize,
+    pub held_bytes: usize,
+    /// Every call but those that only ask for a figure.
+    pub calls: usize,
+    pub memory_calls: usize,
+    pub host_waits: usize,
+    pub unmaps: usize,
+    /// The numbers of the calls that fail.
+    pub faults: Range<usize>,
+    pub faults_are_exhaustion: bool,
+    /// Streams on which no call is allowed: dead, or being captured.
+    pub closed: BTreeSet<usize>,
+    breaches: Vec<String>,
+    used_addresses: u64,
+    segments: BTreeMap<u64, usize>,
+    reservations: BTreeMap<u64, usize>,
+    /// A page is named by a range of addresses of its own, which stands for its physical bytes.
+    pages: BTreeSet<u64>,
+    /// The page at each address, and whether access to it has been set.
+    mappings: BTreeMap<u64, (u64, bool)>,
+    /// What comes before each stream's next work.
+    queued: [Clock; STREAMS],
+    finished: Clock,
+    /// What the host knows to have finished.
+    seen: Clock,
+    work: Vec<Work>,
+}
+
+impl Device {
+    /// The physical bytes behind some addresses.
+    pub fn resolve(&mut self, addresses: &Range<u64>) -> Vec<Range<u64>> {
+        if addresses.is_empty() || encloses(&self.segments, addresses) {
+            return vec![addresses.clone()];
+        }
+        let mut memory = Vec::new();
+        for start in (addresses.start / PAGE as u64 * PAGE as u64..addresses.end).step_by(PAGE) {
+            let offsets = addresses.start.saturating_sub(start)..(addresses.end - start).min(PAGE as u64);
+            match self.mappings.get(&start) {
+                Some(&(page, true)) => memory.push(page + offsets.start..page + offsets.end),
+                _ => self.require(false, "use of an address that is not accessible"),
+            }
+        }
+        memory
+    }
+
+    /// Queues work on a stream.
+    pub fn launch(&mut self, stream: usize, addresses: Range<u64>, access: Access) {
+        let memory = self.resolve(&addresses);
+        let seen = self.seen;
+        self.work.retain(|work| !seen.covers(work));
+        self.queued[stream].0[stream] += 1;
+        let before = self.queued[stream];
+        let races = self.work.iter().any(|other| {
+            !before.covers(other)
+                && access.max(other.access) == Access::Write
+                && other.memory.iter().any(|theirs| memory.iter().any(|ours| overlap(ours, theirs)))
+        });
+        self.require(!races, "work races with work on another stream");
+        self.work.push(Work { stream, number: before.0[stream], access, addresses, memory });
+    }
+
+    /// Lets all that is queued on a stream run, and all that it waits for.
+    pub fn finish(&mut self, stream: usize) {
+        self.finished.join(self.queued[stream]);
+    }
+
+    pub fn assert_no_breach(&self) {
+        assert!(self.breaches.is_empty(), "{:?}", self.breaches);
+    }
+
+    pub fn assert_holds_nothing(&self) {
+        self.assert_no_breach();
+        assert_eq!((self.held_bytes, self.mappings.len(), self.reservations.len()), (0, 0, 0));
+    }
+
+    fn require(&mut self, holds: bool, breach: &str) {
+        if !holds {
+            self.breaches.push(format!("call {}: {breach}", self.calls));
+        }
+    }
+
+    fn require_idle(&mut self, addresses: Range<u64>) {
+        let is_busy = |work: &Work| !self.seen.covers(work) && overlap(&work.addresses, &addresses);
+        self.require(!self.work.iter().any(is_busy), "memory is taken away under queued work");
+    }
+
+    fn fresh_addresses(&mut self, bytes: usize) -> u64 {
+        self.require(bytes > 0, "zero bytes");
+        // Ranges touch, as a real driver's may.
+        let address = PAGE as u64 + self.used_addresses;
+        self.used_addresses += bytes.next_multiple_of(PAGE) as u64;
+        address
+    }
+
+    fn create(&mut self, bytes: usize) -> Result<u64> {
+        if bytes > self.capacity - self.held_bytes {
+            return Err(OutOfMemory::default().into());
+        }
+        self.held_bytes += bytes;
+        Ok(self.fresh_addresses(bytes))
+    }
+
+    fn observe(&mut self, clock: Clock) {
+        self.finished.join(clock);
+        self.seen.join(clock);
+    }
+}
+
+fn encloses(ranges: &BTreeMap<u64, usize>, addresses: &Range<u64>) -> bool {
+    let below = ranges.range(..=addresses.start).next_back();
+    below.is_some_and(|(start, &bytes)| addresses.end <= start + bytes as u64)
+}
+
+#[derive(Clone)]
+pub struct Strict {
+    has_pages: bool,
+    device: Arc<Mutex<Device>>,
+}
+
+impl Strict {
+    pub fn new(has_pages: bool, capacity: usize) -> Self {
+        Self { has_pages, device: Arc::new(Mutex::new(Device { capacity, ..Device::default() })) }
+    }
+
+    pub fn device(&self) -> MutexGuard<'_, Device> {
+        self.device.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    }
+
+    fn call(&self) -> Result<MutexGuard<'_, Device>> {
+        let mut device = self.device();
+        device.calls += 1;
+        match device.faults.contains(&device.calls) {
+            true if device.faults_are_exhaustion => Err(OutOfMemory::default().into()),
+            true => Err(Error::other("injected fault")),
+            false => Ok(device),
+        }
+    }
+
+    fn memory_call(&self) -> Result<MutexGuard<'_, Device>> {
+        self.device().memory_calls += 1;
+        self.call()
+    }
+
+    fn stream_call(&self, stream: usize) -> Result<MutexGuard<'_, Device>> {
+        let mut device = self.call()?;
+        let is_open = !device.closed.contains(&stream);
+        device.require(is_open, "a call names a dead or captured stream");
+        Ok(device)
+    }
+}
+
+impl Driver for Strict {
+    type Stream = usize;
+    type Event = Clock;
+    type Page = u64;
+
+    fn page_size(&self) -> Option<usize> {
+        self.has_pages.then_some(PAGE)
+    }
+
+    fn allocate_segment(&self, bytes: usize) -> Result<u64> {
+        let mut device = self.memory_call()?;
+        let address = device.create(bytes)?;
+        device.segments.insert(address, bytes);
+        Ok(address)
+    }
+
+    fn free_segment(&self, address: u64) -> Result<()> {
+        let mut device = self.memory_call()?;
+        let bytes = device.segments.remove(&address).unwrap_or(0);
+        device.require(bytes > 0, "free of something that is no segment");
+        device.require_idle(address..address + bytes as u64);
+        device.held_bytes -= bytes;
+        Ok(())
+    }
+
+    fn reserve_addresses(&self, bytes: usize) -> Result<u64> {
+        let mut device = self.call()?;
+        device.require(self.has_pages && bytes.is_multiple_of(PAGE), "a reservation is not in pages");
+        let address = device.fresh_addresses(bytes);
+        device.reservations.insert(address, bytes);
+        Ok(address)
+    }
+
+    fn free_addresses(&self, address: u64, bytes: usize) -> Result<()> {
+        let mut device = self.call()?;
+        let is_whole = device.reservations.remove(&address) == Some(bytes);
+        let is_empty = device.mappings.range(address..address + bytes as u64).next().is_none();
+        device.require(is_whole && is_empty, "free of something that is no empty reservation");
+        Ok(())
+    }
+
+    fn create_page(&self) -> Result<u64> {
+        let mut device = self.memory_call()?;
+        let page = device.create(PAGE)?;
+        device.pages.insert(page);
+        Ok(page)
+    }
+
+    fn release_page(&self, page: u64) -> Result<()> {
+        let mut device = self.memory_call()?;
+        let is_loose = device.pages.remove(&page) && device.mappings.values().all(|it| it.0 != page);
+        device.require(is_loose, "release of a page that is gone or still mapped");
+        device.held_bytes -= PAGE;
+        Ok(())
+    }
+
+    fn map(&self, address: u64, page: u64) -> Result<()> {
+        let mut device = self.memory_call()?;
+        let is_valid = address.is_multiple_of(PAGE as u64)
+            && encloses(&device.reservations, &(address..address + PAGE as u64))
+            && device.pages.contains(&page)
+            && device.mappings.insert(address, (page, false)).is_none();
+        device.require(is_valid, "a mapping is misplaced, or of no page");
+        Ok(())
+    }
+
+    fn set_access(&self, address: u64, bytes: usize) -> Result<()> {
+        let mut device = self.call()?;
+        let mappings = device.mappings.range_mut(address..address + bytes as u64);
+        let opened = mappings.map(|(_, mapping)| mapping.1 = true).count();
+        device.require(bytes > 0 && opened * PAGE == bytes, "access is set on what is not mapped");
+        Ok(())
+    }
+
+    fn unmap(&self, address: u64) -> Result<()> {
+        let mut device = self.memory_call()?;
+        let was_mapped = device.mappings.remove(&address).is_some();
+        device.require(was_mapped, "unmap of what is not mapped");
+        device.require_idle(address..address + PAGE as u64);
+        device.unmaps += 1;
+        Ok(())
+    }
+
+    fn create_event(&self) -> Result<Clock> {
+        self.call().map(|_| Clock::default())
+    }
+
+    fn record_event(&self, event: &mut Clock, &stream: &usize) -> Result<()> {
+        self.stream_call(stream).map(|device| *event = device.queued[stream])
+    }
+
+    fn is_complete(&self, event: &Clock) -> Result<bool> {
+        let mut device = self.call()?;
+        let is_complete = event.0.iter().zip(device.finished.0).all(|(&needed, done)| needed <= done);
+        if is_complete {
+            device.observe(*event);
+        }
+        Ok(is_complete)
+    }
+
+    fn stream_wait(&self, &stream: &usize, event: &Clock) -> Result<()> {
+        self.stream_call(stream).map(|mut device| device.queued[stream].join(*event))
+    }
+
+    fn host_wait(&self, event: &Clock) -> Result<()> {
+        let mut device = self.call()?;
+        device.host_waits += 1;
+        device.observe(*event);
+        Ok(())
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        let mut device = self.call()?;
+        device.host_waits += 1;
+        device.queued.into_iter().for_each(|clock| device.observe(clock));
+        Ok(())
+    }
+}
