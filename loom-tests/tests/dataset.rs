@@ -1,7 +1,5 @@
 //! The dataset cache's single-flight protocol and its lock, under every interleaving.
 
-use std::cell::Cell;
-
 use loom::cell::UnsafeCell;
 use loom::thread;
 use loom_tests::sync;
@@ -99,30 +97,38 @@ fn a_load_that_began_before_invalidation_is_neither_kept_nor_joined() {
 }
 
 /// A counter whose races loom reports.
+#[derive(Default)]
 struct Watched(UnsafeCell<usize>);
 
 // SAFETY: loom checks each access, and panics before one that would race.
 unsafe impl Sync for Watched {}
 
+impl Watched {
+    fn get(&self) -> usize {
+        // SAFETY: as for `Sync`.
+        self.0.with(|value| unsafe { *value })
+    }
+
+    fn increment(&self) {
+        // SAFETY: as for `Sync`.
+        self.0.with_mut(|value| unsafe { *value += 1 });
+    }
+}
+
 #[test]
-fn a_writer_excludes_readers_in_every_lane_and_no_read_goes_uncounted() {
-    model_with_three_preemptions(|| {
-        let lanes = Arc::new(Lanes::new(Watched(UnsafeCell::new(0)), 2, |_| 0));
-        let readers = [0, 1].map(|lane| {
-            let lanes = Arc::clone(&lanes);
-            thread::spawn(move || {
-                lanes.read(&Cell::new(lane), |value, reads| {
-                    *reads += 1;
-                    // SAFETY: see `Watched`.
-                    value.0.with(|value| unsafe { *value })
+fn a_writer_excludes_every_reader_and_a_lane_holds_one_at_a_time() {
+    for choices in [[0, 0], [0, 1]] {
+        model_with_three_preemptions(move || {
+            let lanes = Arc::new(Lanes::new(Watched::default(), 2, |_| Watched::default()));
+            let readers = choices.map(|choice| {
+                let lanes = Arc::clone(&lanes);
+                thread::spawn(move || {
+                    lanes.read(choice, || (), |value, reads| (reads.increment(), value.get()).1)
                 })
-            })
+            });
+            lanes.write(|_| thread::yield_now(), |value| value.increment());
+            readers.into_iter().for_each(|reader| assert!(reader.join().unwrap() <= 1));
+            assert_eq!(lanes.notes().map(Watched::get).sum::<usize>(), 2);
         });
-        // SAFETY: see `Watched`.
-        lanes.write(|value, _| value.0.with_mut(|value| unsafe { *value = 1 }));
-        readers.into_iter().for_each(|reader| assert!(reader.join().unwrap() <= 1));
-        let mut total = 0;
-        lanes.each_lane(|reads| total += reads);
-        assert_eq!(total, 2);
-    });
+    }
 }

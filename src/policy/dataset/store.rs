@@ -4,7 +4,8 @@ use std::borrow::Borrow;
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, Hash};
-use std::mem;
+use std::time::Duration;
+use std::{hint, mem, thread};
 
 use hashbrown::{DefaultHashBuilder, HashTable};
 
@@ -12,14 +13,18 @@ use super::Eviction;
 use super::lanes::Lanes;
 use super::weight::{Tally, Weight};
 use crate::arena::Charge;
+use crate::sync::Arc;
 use crate::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use crate::sync::{Arc, MutexGuard};
 
-/// Readers that never meet, against the locks that every write takes.
+/// Readers that never meet, against the lanes that every write takes.
 const MAX_LANES: usize = 64;
 
 /// One step of a lane's clock. The remainder is the lane's index, so no two readings are equal.
-const TICK: u64 = MAX_LANES as u64;
+const TICK: u64 = MAX_LANES as u64 + 1;
+
+/// How often a writer spins on a reader before it sleeps: a reader that runs is gone by then, and one that
+/// does not needs the core.
+const SPINS: u32 = 100;
 
 thread_local! {
     static LANE: Cell<usize> = const { Cell::new(0) };
@@ -75,11 +80,25 @@ struct Contents<K, V> {
     evictions: u64,
 }
 
+/// Written by the lane's holder alone, so with plain loads and stores.
 struct Lane {
-    hits: u64,
+    hits: AtomicU64,
     /// A Lamport clock, which every insertion synchronises. So recency is exact on one thread, and
     /// between threads that read at once it is exact to one insertion.
-    clock: u64,
+    clock: AtomicU64,
+}
+
+impl Lane {
+    fn new(index: usize) -> Self {
+        Self { hits: AtomicU64::new(0), clock: AtomicU64::new(index as u64) }
+    }
+}
+
+#[inline]
+fn advance(counter: &AtomicU64, step: u64) -> u64 {
+    let value = counter.load(Relaxed) + step;
+    counter.store(value, Relaxed);
+    value
 }
 
 #[derive(Clone, Copy)]
@@ -102,10 +121,7 @@ impl<K: Hash + Eq, V> Store<K, V> {
         let (entries, queue, tally) = Default::default();
         let contents = Contents { entries, queue, tally, peak_bytes: 0, evictions: 0 };
         Self {
-            contents: Lanes::new(contents, cores.min(MAX_LANES), |index| Lane {
-                hits: 0,
-                clock: index as u64,
-            }),
+            contents: Lanes::new(contents, cores.min(MAX_LANES), Lane::new),
             hasher: DefaultHashBuilder::default(),
             by_recency: eviction == Eviction::LeastRecentlyUsed,
             limit,
@@ -119,12 +135,11 @@ impl<K: Hash + Eq, V> Store<K, V> {
         K: Borrow<Q>,
     {
         let hash = self.hasher.hash_one(id);
-        self.read(|contents, lane| {
+        self.read(move |contents, lane| {
             let entry = contents.entries.find(hash, |entry| entry.id.borrow() == id)?;
-            lane.hits += 1;
+            advance(&lane.hits, 1);
             if self.by_recency {
-                lane.clock += TICK;
-                entry.used_at.store(lane.clock, Relaxed);
+                entry.used_at.store(advance(&lane.clock, TICK), Relaxed);
             }
             Some(Arc::clone(&entry.sample))
         })
@@ -155,14 +170,14 @@ impl<K: Hash + Eq, V> Store<K, V> {
     /// there is no room and it may not `evict`. It must weigh no more than the limit.
     pub(super) fn insert(&self, id: K, parcel: Parcel<V>, evict: bool) -> Result<Vec<Parcel<V>>, Parcel<V>> {
         let hash = self.hasher.hash_one(&id);
-        self.contents.write(|contents, lanes| {
+        self.write(|contents| {
             let mut evicted = Vec::new();
             while !contents.has_room_for(&parcel.weight, self.limit) {
                 let victim = if evict { contents.least_recent(|_| true) } else { None };
                 let Some(victim) = victim else { return Err(parcel) };
                 evicted.push(contents.evict(victim));
             }
-            let (Parcel { sample, weight, charge }, now) = (parcel, synchronise(lanes));
+            let (Parcel { sample, weight, charge }, now) = (parcel, self.synchronise());
             let entry = Entry { id, sample, used_at: AtomicU64::new(now), queued_at: now };
             contents.entries.insert_unique(hash, entry, |entry| self.hasher.hash_one(&entry.id));
             contents.tally.add(&weight);
@@ -177,7 +192,7 @@ impl<K: Hash + Eq, V> Store<K, V> {
         K: Borrow<Q>,
     {
         let hash = self.hasher.hash_one(id);
-        self.contents.write(|contents, _| {
+        self.write(|contents| {
             let queued_at = contents.entries.find(hash, |entry| entry.id.borrow() == id)?.queued_at;
             Some(contents.take(queued_at))
         })
@@ -185,7 +200,7 @@ impl<K: Hash + Eq, V> Store<K, V> {
 
     /// Empties the store. The memory is freed when the result is dropped.
     pub(super) fn take_all(&self) -> impl Sized + use<K, V> {
-        self.contents.write(|Contents { entries, queue, tally, .. }, _| {
+        self.write(|Contents { entries, queue, tally, .. }| {
             (mem::take(entries), mem::take(queue), mem::take(tally))
         })
     }
@@ -196,7 +211,7 @@ impl<K: Hash + Eq, V> Store<K, V> {
     /// the rest go on hitting, whereas taking the oldest would cycle the whole cache.
     pub(super) fn evict_idle(&self) -> Option<Parcel<V>> {
         let is_idle = |entry: &Entry<K, V>| Arc::strong_count(&entry.sample) == 1;
-        self.contents.write(|contents, _| {
+        self.write(|contents| {
             let victim =
                 if self.by_recency { contents.least_recent(is_idle) } else { contents.newest(is_idle) };
             victim.map(|victim| contents.evict(victim))
@@ -213,22 +228,29 @@ impl<K: Hash + Eq, V> Store<K, V> {
     }
 
     pub(super) fn hits(&self) -> u64 {
-        let mut hits = 0;
-        self.contents.each_lane(|lane| hits += lane.hits);
-        hits
+        self.contents.notes().map(|lane| lane.hits.load(Relaxed)).sum()
     }
 
     #[inline]
-    fn read<R>(&self, read: impl FnOnce(&Contents<K, V>, &mut Lane) -> R) -> R {
-        LANE.with(|choice| self.contents.read(choice, read))
+    fn read<R>(&self, read: impl FnOnce(&Contents<K, V>, &Lane) -> R) -> R {
+        let choice = LANE.get();
+        self.contents.read(choice, || LANE.set(choice.wrapping_add(1)), read)
     }
-}
 
-/// A time later than every stamp so far, and earlier than every one to come.
-fn synchronise(lanes: &mut [MutexGuard<'_, Lane>]) -> u64 {
-    let now = lanes.iter().fold(0, |latest, lane| latest.max(lane.clock / TICK + 1)) * TICK;
-    lanes.iter_mut().for_each(|lane| lane.clock = now + lane.clock % TICK);
-    now
+    fn write<R>(&self, write: impl FnOnce(&mut Contents<K, V>) -> R) -> R {
+        let back_off = |attempts| {
+            if attempts < SPINS { hint::spin_loop() } else { thread::sleep(Duration::from_micros(1)) }
+        };
+        self.contents.write(back_off, write)
+    }
+
+    /// For a writer: a time later than every stamp so far, and earlier than every one to come.
+    fn synchronise(&self) -> u64 {
+        let clocks = || self.contents.notes().map(|lane| &lane.clock);
+        let now = clocks().fold(0, |latest, clock| latest.max(clock.load(Relaxed) / TICK + 1)) * TICK;
+        clocks().for_each(|clock| clock.store(now + clock.load(Relaxed) % TICK, Relaxed));
+        now
+    }
 }
 
 const PAIRED: &str = "every entry has a record, and every record an entry";
