@@ -96,6 +96,34 @@ fn a_load_that_began_before_invalidation_is_neither_kept_nor_joined() {
     });
 }
 
+/// Loads the first of `ids`, whose loader asks for the rest. False if that would have waited for itself.
+fn load_nested(flights: &Flights<u8, bool>, caller: usize, ids: &[u8]) -> bool {
+    let [id, rest @ ..] = ids else { return true };
+    flights.share(id, caller, || None, |_| load_nested(flights, caller, rest)).unwrap_or(false)
+}
+
+#[test]
+fn loaders_that_ask_for_each_other_do_not_deadlock() {
+    loom::model(|| {
+        let flights = Arc::new(Flights::new());
+        let theirs = Arc::clone(&flights);
+        let other = thread::spawn(move || load_nested(&theirs, 1, &[1, 0]));
+        load_nested(&flights, 0, &[0, 1]);
+        other.join().unwrap();
+    });
+}
+
+#[test]
+fn a_wait_that_has_ended_is_not_taken_for_a_cycle() {
+    loom::model(|| {
+        let flights = Arc::new(Flights::new());
+        let theirs = Arc::clone(&flights);
+        let other = thread::spawn(move || load_nested(&theirs, 1, &[1, 0]));
+        assert!(load_nested(&flights, 0, &[0]) && load_nested(&flights, 0, &[1]));
+        assert!(other.join().unwrap());
+    });
+}
+
 /// A counter whose races loom reports.
 #[derive(Default)]
 struct Watched(UnsafeCell<usize>);

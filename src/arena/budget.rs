@@ -205,6 +205,12 @@ impl Budget {
         self.0.chain().take_while(|&ours| !other.0.chain().any(|theirs| ptr::eq(ours, theirs))).count()
     }
 
+    /// Whether this thread is inside a reclaimer, which threads that are short of memory may be waiting for.
+    #[cfg_attr(not(feature = "policy"), allow(dead_code))]
+    pub(crate) fn is_reclaiming() -> bool {
+        RECLAIMING.get()
+    }
+
     /// Ends a charge that was [kept](Charge::keep).
     #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
     pub(crate) fn refund(&self, bytes: usize) {

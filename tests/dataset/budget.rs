@@ -1,7 +1,9 @@
 //! Under a budget that others share.
 
+use std::sync::{Arc, Mutex};
+
 use tensorheap::TensorHeap;
-use tensorheap::arena::{Budget, Budgeted};
+use tensorheap::arena::{Budget, Budgeted, Charge, Reclaim};
 use tensorheap::policy::dataset::{DatasetOptions, Eviction, PreloadState};
 use tensorheap::tensor::Tensor;
 
@@ -69,6 +71,47 @@ fn recency_makes_room_at_its_own_cost_and_only_where_that_helps() {
     });
     read(&cache, (0..20).chain([99]));
     assert_eq!((kept(&cache), bystander.stats().samples), (vec![16, 17, 18, 19], 6));
+}
+
+#[test]
+fn recency_makes_room_for_a_sample_of_which_only_a_part_fits() {
+    let budget = Budget::new(3 * KIB);
+    let cache = under(&budget)
+        .eviction(Eviction::LeastRecentlyUsed)
+        .build_fn([], |&kib: &usize| Ok((Tensor::<u8>::try_zeros(&[kib * KIB])?, load(&0)?)));
+    [0, 2].iter().for_each(|kib| drop(cache.get(kib).unwrap()));
+    assert!(cache.peek(&2).is_some() && cache.peek(&0).is_none());
+}
+
+#[test]
+fn a_reclaimer_may_drop_a_cache_whose_loader_waits_for_its_memory() {
+    struct Owner(Mutex<Option<(Cache, Charge)>>, Gate);
+    impl Reclaim for Owner {
+        fn name(&self) -> &str {
+            "owner"
+        }
+        fn held_bytes(&self) -> usize {
+            0
+        }
+        fn reclaim(&self, _: usize) -> usize {
+            let Some((cache, charge)) = self.0.lock().unwrap().take() else { return 0 };
+            self.1.open();
+            drop(cache);
+            charge.bytes()
+        }
+    }
+
+    let (gate, budget) = (Gate::default(), Budget::new(2 * KIB));
+    let (loader, scratch) = (gate.loader(|_| true), budget.clone());
+    let cache = room_for(1)
+        .build_fn(0..1, move |id| loader(id).and_then(|sample| scratch.charge(KIB).and(Ok(sample))));
+    let preload = cache.preload();
+    gate.await_arrivals(1);
+    let owner = Arc::new(Owner(Mutex::new(Some((cache, budget.charge(2 * KIB).unwrap()))), gate));
+    budget.register(&owner);
+    let _needed = budget.charge(KIB).unwrap();
+    let progress = preload.wait();
+    assert_eq!((progress.done, progress.failed), (1, 0));
 }
 
 #[test]

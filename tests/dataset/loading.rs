@@ -93,6 +93,26 @@ fn a_loader_may_read_other_ids_but_not_its_own() {
 }
 
 #[test]
+fn loaders_on_several_threads_that_ask_for_each_other_get_an_error() {
+    const RING: usize = 3;
+    let (gate, own_cache) = (Gate::default(), Arc::new(OnceLock::<Weak<Cache>>::new()));
+    let (loader, link) = (gate.loader(|_| true), Arc::clone(&own_cache));
+    let cache = Arc::new(room_for(10).build_fn([], move |id: &usize| {
+        let sample = loader(id);
+        link.wait().upgrade().unwrap().get(&((id + 1) % RING)).and(sample)
+    }));
+    own_cache.set(Arc::downgrade(&cache)).unwrap();
+    thread::scope(|scope| {
+        for id in 0..RING {
+            let cache = &cache;
+            scope.spawn(move || assert!(matches!(cache.get(&id), Err(Error::Cycle))));
+        }
+        gate.await_arrivals(RING);
+        gate.open();
+    });
+}
+
+#[test]
 fn an_id_whose_comparison_panics_leaves_the_cache_usable() {
     #[derive(Clone)]
     struct Touchy(bool);

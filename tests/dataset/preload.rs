@@ -178,6 +178,28 @@ fn a_loader_may_drop_its_own_cache() {
 }
 
 #[test]
+fn a_loader_may_drop_its_own_cache_while_a_later_preload_waits_for_it() {
+    let (gate, owner) = (Gate::default(), Arc::new(Mutex::new(None::<Cache>)));
+    let (loader, link) = (gate.loader(|id| id == 0), Arc::clone(&owner));
+    let cache = room_for(10).threads(2).build_fn(0..2, move |&id| {
+        let sample = loader(&id);
+        if id == 0 {
+            *link.lock().unwrap() = None;
+        }
+        sample
+    });
+    let first = cache.preload();
+    gate.await_arrivals(1);
+    first.cancel();
+    let second = cache.preload();
+    // One of its workers is done with id 1, so the other has taken id 0.
+    until(|| second.progress().done == 1);
+    *owner.lock().unwrap() = Some(cache);
+    gate.open();
+    assert!(matches!(second.wait().state, PreloadState::Cancelled));
+}
+
+#[test]
 fn nothing_is_preloaded_unasked_or_with_caching_off_or_from_no_ids() {
     let unasked = room_for(10).build_fn(0..10, load);
     assert!(unasked.last_preload().is_none());

@@ -14,7 +14,7 @@ use crate::sync::{Arc, Mutex, lock};
 /// Samples `V` by id `K`, loaded on first use and kept within a limit in bytes.
 ///
 /// Share it between threads by reference or in an [`Arc`]. Dropping it ends its threads, after the
-/// loads that they have begun.
+/// loads that they have begun. Dropped by its own loader or by a budget's reclaimer, it does not wait.
 ///
 /// ```
 /// use tensorheap::policy::dataset::DatasetCache;
@@ -87,7 +87,7 @@ impl<K: Id, V: Sample> DatasetCache<K, V> {
     /// # Errors
     ///
     /// The loader's error, or [`Error::Panicked`] if it panicked; the next call tries again.
-    /// [`Error::Cycle`] if a loader asks for the id that it is loading.
+    /// [`Error::Cycle`] if a loader asks for the id that it is loading, or for one whose load waits for it.
     ///
     /// [`Error::Panicked`]: crate::Error::Panicked
     /// [`Error::Cycle`]: crate::Error::Cycle

@@ -1,6 +1,7 @@
 //! Loads in flight: however many threads miss on one id, one of them loads it.
 
 use std::hash::Hash;
+use std::iter;
 
 use hashbrown::HashMap;
 
@@ -13,12 +14,27 @@ struct Flight<T> {
     outcome: Mutex<Option<T>>,
 }
 
-/// The loads in flight, by id.
+struct Table<K, T> {
+    by_id: HashMap<K, Arc<Flight<T>>>,
+    /// The flight that each waiting thread waits for. Its leader ends these waits as it leaves, so none is
+    /// stale, and they form no cycle.
+    by_waiter: HashMap<usize, Arc<Flight<T>>>,
+}
+
+impl<K, T> Table<K, T> {
+    /// Whether `flight` cannot end before `thread` goes on.
+    fn depends_on(&self, flight: &Arc<Flight<T>>, thread: usize) -> bool {
+        iter::successors(Some(flight), |flight| self.by_waiter.get(&flight.leader))
+            .any(|flight| flight.leader == thread)
+    }
+}
+
+/// The loads in flight.
 ///
 /// Looking for a kept value, keeping one and forgetting one all happen under the table's lock. So a
 /// thread finds the value or its flight, and a load that began before `forget` is not kept after it.
 pub(super) struct Flights<K, T> {
-    table: Mutex<HashMap<K, Arc<Flight<T>>>>,
+    table: Mutex<Table<K, T>>,
 }
 
 /// The leader's place in the table, which it leaves on drop.
@@ -30,11 +46,12 @@ pub(super) struct Leader<'a, K: Hash + Eq, T> {
 
 impl<K: Hash + Eq + Clone, T: Clone> Flights<K, T> {
     pub(super) fn new() -> Self {
-        Self { table: Mutex::new(HashMap::new()) }
+        Self { table: Mutex::new(Table { by_id: HashMap::new(), by_waiter: HashMap::new() }) }
     }
 
     /// The outcome of the load of `id` in flight, or else what `find` finds, or else what `load`
-    /// returns. `None` means that the thread numbered `caller` would wait for itself.
+    /// returns. `None` means that the thread numbered `caller` would wait for itself, directly or
+    /// through other threads' loads.
     pub(super) fn share(
         &self,
         id: &K,
@@ -43,12 +60,13 @@ impl<K: Hash + Eq + Clone, T: Clone> Flights<K, T> {
         load: impl FnOnce(&Leader<'_, K, T>) -> T,
     ) -> Option<T> {
         let mut table = loop {
-            let table = lock(&self.table);
-            let Some(flight) = table.get(id).cloned() else { break table };
-            drop(table);
-            if flight.leader == caller {
+            let mut table = lock(&self.table);
+            let Some(flight) = table.by_id.get(id).cloned() else { break table };
+            if table.depends_on(&flight, caller) {
                 return None;
             }
+            table.by_waiter.insert(caller, Arc::clone(&flight));
+            drop(table);
             if let Some(outcome) = &*lock(&flight.outcome) {
                 return Some(outcome.clone());
             }
@@ -58,7 +76,7 @@ impl<K: Hash + Eq + Clone, T: Clone> Flights<K, T> {
         }
         let flight = Arc::new(Flight { leader: caller, outcome: Mutex::new(None) });
         let mut outcome = lock(&flight.outcome);
-        table.insert(id.clone(), Arc::clone(&flight));
+        table.by_id.insert(id.clone(), Arc::clone(&flight));
         drop(table);
         // Leaves the table before `outcome` is unlocked: whoever has seen a failure can try anew.
         let leader = Leader { flights: self, id, flight: &flight };
@@ -69,7 +87,7 @@ impl<K: Hash + Eq + Clone, T: Clone> Flights<K, T> {
     /// Those already waiting for such a load still get its outcome.
     pub(super) fn forget<R>(&self, stale: impl Fn(&K) -> bool, remove: impl FnOnce() -> R) -> R {
         let mut table = lock(&self.table);
-        table.retain(|id, _| !stale(id));
+        table.by_id.retain(|id, _| !stale(id));
         remove()
     }
 }
@@ -81,16 +99,17 @@ impl<K: Hash + Eq, T> Leader<'_, K, T> {
         self.is_in(&table).then(keep)
     }
 
-    fn is_in(&self, table: &HashMap<K, Arc<Flight<T>>>) -> bool {
-        table.get(self.id).is_some_and(|flight| Arc::ptr_eq(flight, self.flight))
+    fn is_in(&self, table: &Table<K, T>) -> bool {
+        table.by_id.get(self.id).is_some_and(|flight| Arc::ptr_eq(flight, self.flight))
     }
 }
 
 impl<K: Hash + Eq, T> Drop for Leader<'_, K, T> {
     fn drop(&mut self) {
         let mut table = lock(&self.flights.table);
+        table.by_waiter.retain(|_, flight| !Arc::ptr_eq(flight, self.flight));
         if self.is_in(&table) {
-            table.remove(self.id);
+            table.by_id.remove(self.id);
         }
     }
 }

@@ -65,7 +65,8 @@ impl fmt::Display for Metric {
 /// # Ok::<(), tensorheap::Error>(())
 /// ```
 pub trait Observer: Send + Sync + 'static {
-    /// Called on the thread that did the work, with none of the cache's locks held.
+    /// Called on the thread that did the work, with none of the cache's locks held. A panic here
+    /// unwinds through `get`; on the cache's own threads it becomes that sample's error, or ends the preload.
     fn record(&self, dataset: &str, metric: Metric, duration: Duration);
 }
 

@@ -8,6 +8,7 @@ use super::shared::{Shared, catching};
 use super::source::Ids;
 use super::store::Admission;
 use super::{Id, Metric, Sample};
+use crate::arena::Budget;
 use crate::sync::{Arc, Condvar, Mutex, PoisonError, lock, wait};
 use crate::{Error, Result};
 
@@ -109,7 +110,7 @@ impl<K> Preload<K> {
         lock(&self.run.status).errors.clone()
     }
 
-    /// Waits until it has ended.
+    /// Waits until it has ended. Its own loader and observer must not: it waits for them.
     ///
     /// ```
     /// # use tensorheap::policy::dataset::DatasetCache;
@@ -207,13 +208,15 @@ impl<K: Id> Preloader<K> {
 impl<K> Drop for Preloader<K> {
     fn drop(&mut self) {
         self.runs.iter().for_each(|(preload, _)| preload.cancel());
-        for (preload, thread) in self.runs.drain(..) {
-            // A loader that holds the last reference to its cache cannot wait for itself.
-            let from_within = lock(&preload.run.status).workers.contains(&thread::current().id());
-            if let Some(thread) = thread.filter(|_| !from_within) {
-                // The panic hook has already reported the thread's panic.
-                let _ = thread.join();
-            }
+        // The workers of every run may be waiting for this thread: for its load, or for the memory it frees.
+        let is_worker =
+            |preload: &Preload<K>| lock(&preload.run.status).workers.contains(&thread::current().id());
+        if Budget::is_reclaiming() || self.runs.iter().any(|(preload, _)| is_worker(preload)) {
+            return;
+        }
+        for thread in self.runs.drain(..).filter_map(|(_, thread)| thread) {
+            // The panic hook has already reported the thread's panic.
+            let _ = thread.join();
         }
     }
 }

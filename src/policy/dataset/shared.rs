@@ -182,13 +182,15 @@ impl<K: Id, V: Sample> Shared<K, V> {
 
     /// Finds the parcel room in the budget. If it may `evict`, that is at this cache's cost alone.
     fn charge(&self, budget: &Budget, parcel: &mut Parcel<V>, evict: bool) -> bool {
+        // Judged first: an attempt that fails leaves some of the sample's tensors charged.
+        let may_evict =
+            evict && parcel.weight.bytes() <= budget.free_bytes().saturating_add(self.held_bytes());
         loop {
             parcel.charge = charge_if_free(&*parcel.sample, &parcel.weight, budget);
             if parcel.charge.is_some() {
                 return true;
             }
-            let could_fit = || parcel.weight.bytes() <= budget.free_bytes().saturating_add(self.held_bytes());
-            if !(evict && could_fit() && self.store.evict_idle().is_some()) {
+            if !(may_evict && self.store.evict_idle().is_some()) {
                 return false;
             }
         }
