@@ -1,5 +1,15 @@
-//! The CUDA layer through the real cudarc: on the stand-in driver, or with `TENSORHEAP_GPU=real` on a GPU.
+//! The CUDA layer through the real cudarc, on the stand-in driver. On a GPU, where `standin::` cannot run:
+//!
+//! ```sh
+//! TENSORHEAP_GPU=real cargo test --release --features cuda --test cuda -- --skip standin::
+//! ```
 
 #![cfg(all(feature = "cuda", target_os = "linux"))]
 
+mod capture;
+mod hazards;
+mod interop;
+mod pinned;
+mod rig;
 mod standin;
+mod tensors;

@@ -35,7 +35,7 @@ macro_rules! calls {
     )*};
 }
 
-fn current() -> Option<usize> {
+pub(crate) fn current() -> Option<usize> {
     CURRENT.get()
 }
 
@@ -201,6 +201,10 @@ calls! {
     };
     fn cuStreamDestroy_v2(stream: Handle) on current() => |device| device.streams.destroy(stream)?;
     fn cuStreamSynchronize(stream: Handle) on current() => |device| device.synchronize(stream)?;
+    fn cuStreamQuery(stream: Handle) on current() => |device| {
+        let work = device.streams.work_on(stream)?;
+        device.streams.query(&work)?
+    };
     fn cuStreamWaitEvent(stream: Handle, event: Handle, _flags: u32) on current() => |device| {
         device.streams.wait(stream, event)?
     };

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, RwLock};
 
+use crate::blas::Product;
 use crate::clock::{Clock, Moment};
 use crate::control::Spec;
 use crate::memory::Memory;
@@ -66,6 +67,7 @@ pub(crate) enum Work {
         len: usize,
     },
     Kernel(Launch),
+    Product(Product),
 }
 
 #[derive(Debug, Default)]
@@ -105,7 +107,11 @@ impl Device {
         match self.fault.take() {
             Some((0, code)) => {
                 self.failed_call = Some(name);
-                return code;
+                // A capture ends even if it fails to give a graph.
+                if name != "cuStreamEndCapture" {
+                    return code;
+                }
+                self.streams.void_captures();
             }
             later => self.fault = later.map(|(calls, code)| (calls - 1, code)),
         }
@@ -172,6 +178,7 @@ impl Device {
                 self.fetched = vec![0; len];
                 self.memory.read(from, &mut self.fetched, moment)
             }
+            Work::Product(ref product) => product.run(&mut self.memory, moment),
             Work::Kernel(ref launch) => {
                 self.kernels += 1;
                 launch.run(&mut self.memory, moment)

@@ -11,6 +11,7 @@
 //! - A call that breaks the driver's contract is refused and noted, and fails the test when the `Gpu` drops.
 
 mod api;
+mod blas;
 mod clock;
 mod control;
 mod device;
@@ -20,6 +21,7 @@ mod ptx;
 mod status;
 mod streams;
 
+use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use control::Command;
@@ -33,6 +35,17 @@ pub const DEVICE_NAME: &str = "tensorheap stand-in";
 /// cudarc's first call. Returns false on the platforms that have no stand-in.
 pub fn load() -> bool {
     cfg!(target_os = "linux").then(|| send(0, Command::Report)).is_some()
+}
+
+/// The shared library. Linked to as `libcublas.so` on the search path, it also answers `cublasSgemm`.
+pub fn library_path() -> PathBuf {
+    // Cargo also puts the library's folder on the search path of the tests that it runs.
+    let searched = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let folders = [concat!(env!("OUT_DIR"), "/../../../deps").into()]
+        .into_iter()
+        .chain(std::env::split_paths(&searched));
+    let mut paths = folders.map(|folder: PathBuf| folder.join("libstandin_cuda.so"));
+    paths.find(|path| path.exists()).expect("cargo has built the stand-in driver")
 }
 
 /// A device for one test. Declare it first, so that it drops last: it then runs what is still queued, and
@@ -130,21 +143,15 @@ fn open() -> Control {
         fn dlsym(library: *mut c_void, name: *const c_char) -> *mut c_void;
     }
     const RTLD_NOW: c_int = 2;
-    // Cargo also puts the library's folder on the search path of the tests that it runs.
-    let paths = [concat!(env!("OUT_DIR"), "/../../../deps/libstandin_cuda.so"), "libstandin_cuda.so"];
-    let control = paths.into_iter().find_map(|path| {
-        let path = CString::new(path).ok()?;
-        // SAFETY: the strings end in NUL, and the library is ours and runs nothing when loaded. It comes
-        // from the same compilation as this code, so the types of `Control` have the same layout in both.
-        unsafe {
-            let library = std::ptr::NonNull::new(dlopen(path.as_ptr(), RTLD_NOW))?;
-            std::mem::transmute::<*mut c_void, Option<Control>>(dlsym(
-                library.as_ptr(),
-                c"standin_control".as_ptr(),
-            ))
-        }
-    });
-    control.unwrap_or_else(|| panic!("the stand-in driver is at none of {paths:?}"))
+    let path = CString::new(library_path().into_os_string().into_encoded_bytes()).unwrap();
+    // SAFETY: the strings end in NUL, and the library is ours and runs nothing when loaded. It comes from
+    // the same compilation as this code, so the types of `Control` have the same layout in both.
+    let control = unsafe {
+        let library = dlopen(path.as_ptr(), RTLD_NOW);
+        assert!(!library.is_null(), "cannot load {path:?}");
+        std::mem::transmute::<*mut c_void, Option<Control>>(dlsym(library, c"standin_control".as_ptr()))
+    };
+    control.expect("the stand-in exports its control function")
 }
 
 #[cfg(not(target_os = "linux"))]

@@ -9,6 +9,7 @@ pub(crate) const INVALID_DEVICE: u32 = 101;
 pub(crate) const INVALID_CONTEXT: u32 = 201;
 pub(crate) const NOT_FOUND: u32 = 500;
 pub(crate) const NOT_READY: u32 = 600;
+pub(crate) const CAPTURE_INVALIDATED: u32 = 901;
 
 #[derive(Debug)]
 pub(crate) enum Refusal {

@@ -5,7 +5,7 @@ use std::thread::{self, ThreadId};
 
 use crate::clock::{Clock, Moment, Tick};
 use crate::device::{Handle, Work, handle};
-use crate::status::{NOT_READY, Outcome, Refusal, require};
+use crate::status::{CAPTURE_INVALIDATED, NOT_READY, Outcome, Refusal, require};
 
 const NULL: Handle = 0;
 const LEGACY: Handle = 1;
@@ -51,6 +51,7 @@ struct Capture {
     origin: usize,
     /// Allocation calls are allowed meanwhile.
     relaxed: bool,
+    is_void: bool,
     work: Vec<Captured>,
 }
 
@@ -137,7 +138,10 @@ impl Streams {
 
     /// What a host that waits for `stream` waits for.
     pub fn work_on(&mut self, stream: Handle) -> Outcome<Clock> {
-        require(self.capture_of(stream)?.is_none(), "the stream is capturing")?;
+        if self.capture_of(stream)?.is_some() {
+            self.void_captures();
+            return Err("the stream is capturing".into());
+        }
         let index = self.index(stream)?;
         Ok(self.catch_up(index).clone())
     }
@@ -211,6 +215,10 @@ impl Streams {
         Ok(self.all[index].capture)
     }
 
+    pub fn void_captures(&mut self) {
+        self.captures.values_mut().for_each(|capture| capture.is_void = true);
+    }
+
     pub fn allows_allocation(&self) -> bool {
         self.captures.values().all(|capture| capture.relaxed)
     }
@@ -220,7 +228,7 @@ impl Streams {
         let origin = self.index(stream)?;
         require(self.all[origin].capture.is_none(), "the stream is already capturing")?;
         self.all[origin].capture = Some(id);
-        self.captures.insert(id, Capture { origin, relaxed, work: Vec::new() });
+        self.captures.insert(id, Capture { origin, relaxed, is_void: false, work: Vec::new() });
         Ok(())
     }
 
@@ -233,6 +241,7 @@ impl Streams {
             .iter_mut()
             .filter(|stream| stream.capture == Some(id))
             .for_each(|stream| stream.capture = None);
-        Ok(self.captures.remove(&id).unwrap().work)
+        let capture = self.captures.remove(&id).filter(|capture| !capture.is_void);
+        capture.map(|capture| capture.work).ok_or(Refusal::Code(CAPTURE_INVALIDATED))
     }
 }

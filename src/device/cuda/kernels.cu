@@ -17,7 +17,7 @@ struct Axis {
 };
 
 // The `count` elements to visit. The innermost axis is first; contiguous tensors have only that one, and
-// so need no division. Mirrored by `Walk` in walk.rs.
+// so need no division. Mirrored by `Walk` in kernels.rs.
 struct Walk {
     u64 count;
     u64 rank;

@@ -19,7 +19,7 @@ struct Bare {
 
 impl Bare {
     fn new() -> Self {
-        let gpu = Gpu::new();
+        let gpu = crate::rig::plug(Default::default());
         let context = CudaContext::new(gpu.ordinal()).unwrap();
         // SAFETY: the races that this allows are on the stand-in's memory, and are the point.
         unsafe { context.disable_event_tracking() };

@@ -1,0 +1,196 @@
+//! Capturing a stream's work into a graph that keeps its memory.
+
+use std::ptr;
+use std::sync::atomic::Ordering;
+
+use cudarc::driver::sys;
+
+use super::Stream;
+use super::context::call;
+use super::driver::CudaDriver;
+use super::stream::is_default;
+use crate::device::{self, GraphMemory};
+use crate::{Error, Result};
+
+impl Stream {
+    /// Captures the work that `body` queues on this stream, instead of running it.
+    ///
+    /// Buffers and tensors may be made and dropped meanwhile. The graph keeps the memory of every one that it
+    /// uses, whether it was made before the capture or in it. What `body` returns is returned beside the graph,
+    /// and holds stale values until the graph is launched.
+    ///
+    /// # Errors
+    ///
+    /// The error of `body` or of the driver; [`Error::InvalidArgument`] for the default stream, or one that is
+    /// being captured already. The capture is then abandoned, as it is on a panic.
+    ///
+    /// ```
+    /// # if !standin_cuda::load() { return Ok(()); }
+    /// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
+    /// let mut input = stream.alloc::<f32>(2)?;
+    /// let (graph, output) = stream.capture(|_| {
+    ///     let mut output = stream.alloc::<f32>(2)?;
+    ///     stream.cudarc().memcpy_dtod(&input, &mut output)?;
+    ///     Ok(output)
+    /// })?;
+    /// stream.cudarc().memcpy_htod(&[1.0, 2.0], &mut input)?;
+    /// graph.launch(&stream)?;
+    /// assert_eq!(stream.cudarc().clone_dtoh(&output)?, [1.0, 2.0]);
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    pub fn capture<R>(&self, body: impl FnOnce(&mut Capture) -> Result<R>) -> Result<(Graph, R)> {
+        self.check_capturable()?;
+        // Loading may wait for the whole device, which would void the capture.
+        self.cuda().kernels()?;
+        let memory = self.lane().core.begin_capture()?;
+        // Relaxed, because any thread may need the driver's memory calls meanwhile.
+        let relaxed = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the stream is alive.
+        unsafe { call!(self.context(), cuStreamBeginCapture_v2(self.cudarc().cu_stream(), relaxed)) }?;
+        self.lane().in_scope.store(true, Ordering::Release);
+        let mut capture = Capture { streams: Scope(vec![self.clone()]), memory };
+        let result = body(&mut capture)?;
+        let executable = capture.streams.end(|graph| {
+            let mut executable = ptr::null_mut();
+            // SAFETY: the graph is alive, and `executable` is a place for the answer.
+            unsafe { call!(self.context(), cuGraphInstantiateWithFlags(&mut executable, graph, 0)) }?;
+            Ok(executable)
+        })?;
+        Ok((Graph { executable, memory: capture.memory.finish(), origin: self.clone() }, result))
+    }
+
+    fn check_capturable(&self) -> Result<()> {
+        if is_default(self.cudarc()) {
+            return Err(Error::InvalidArgument("the default stream cannot be captured".into()));
+        }
+        Ok(())
+    }
+}
+
+/// A capture in progress: see [`Stream::capture`].
+///
+/// ```
+/// # if !standin_cuda::load() { return Ok(()); }
+/// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
+/// let (graph, zeros) = stream.capture(|_capture| stream.alloc_zeros::<u8>(100))?;
+/// # Ok::<(), tensorheap::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Capture {
+    // The driver's capture must end before the allocator's.
+    streams: Scope,
+    memory: device::Capture<CudaDriver>,
+}
+
+impl Capture {
+    /// Captures `stream` too, as a branch that starts here and is joined at the end.
+    ///
+    /// Branches are not ordered by the buffers that they use: join them with cudarc's events where they share one.
+    ///
+    /// # Errors
+    ///
+    /// As [`Stream::capture`], and if the stream is another device's.
+    ///
+    /// ```
+    /// # if !standin_cuda::load() { return Ok(()); }
+    /// # let cuda = tensorheap::device::cuda::Cuda::new(0)?;
+    /// let (main, side) = (cuda.new_stream()?, cuda.new_stream()?);
+    /// let (graph, both) = main.capture(|capture| {
+    ///     capture.fork(&side)?;
+    ///     Ok([main.alloc_zeros::<u8>(100)?, side.alloc_zeros::<u8>(100)?])
+    /// })?;
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    pub fn fork(&mut self, stream: &Stream) -> Result<()> {
+        stream.check_capturable()?;
+        self.memory.join(&stream.lane().core)?;
+        let origin = &self.streams.0[0];
+        origin.context().order(stream.cudarc(), origin.cudarc())?;
+        stream.lane().in_scope.store(true, Ordering::Release);
+        self.streams.0.push(stream.clone());
+        Ok(())
+    }
+}
+
+/// The streams that the driver is capturing, the origin first.
+#[derive(Debug)]
+struct Scope(Vec<Stream>);
+
+impl Scope {
+    /// Ends the capture whatever fails, and lends its graph to `take`.
+    fn end<R>(&mut self, take: impl FnOnce(sys::CUgraph) -> Result<R>) -> Result<R> {
+        let streams = std::mem::take(&mut self.0);
+        let (origin, context) = (streams[0].cudarc(), streams[0].context());
+        let joined = streams[1..].iter().try_for_each(|branch| context.order(origin, branch.cudarc()));
+        let mut graph = ptr::null_mut();
+        // SAFETY: the stream is alive, and `graph` is a place for the answer.
+        let ended = unsafe { call!(context, cuStreamEndCapture(origin.cu_stream(), &mut graph)) };
+        streams.iter().for_each(|stream| stream.lane().in_scope.store(false, Ordering::Release));
+        let result = joined.and(ended).and_then(|()| take(graph));
+        if !graph.is_null() {
+            // SAFETY: the graph is ours, and an executable made from it does not need it.
+            let _ = unsafe { call!(context, cuGraphDestroy(graph)) };
+        }
+        result
+    }
+}
+
+impl Drop for Scope {
+    fn drop(&mut self) {
+        if !self.0.is_empty() {
+            let _ = self.end(|_| Ok(()));
+        }
+    }
+}
+
+/// Captured work, and the memory that it uses. That stays valid and private until the graph is dropped and
+/// its last launch has finished.
+///
+/// ```
+/// # if !standin_cuda::load() { return Ok(()); }
+/// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
+/// let (graph, ()) = stream.capture(|_| stream.alloc_zeros::<u8>(100).map(drop))?;
+/// assert_eq!(stream.cuda().stats().requested_bytes, 100);
+/// drop(graph);
+/// assert_eq!(stream.cuda().stats().requested_bytes, 0);
+/// # Ok::<(), tensorheap::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Graph {
+    executable: sys::CUgraphExec,
+    memory: GraphMemory<CudaDriver>,
+    origin: Stream,
+}
+
+// SAFETY: a graph may be used from any thread, though from one at a time: so it is not `Sync`.
+unsafe impl Send for Graph {}
+
+impl Graph {
+    /// Queues the captured work on `stream`, after the work on other streams that it could race with.
+    ///
+    /// # Errors
+    ///
+    /// If the stream is another device's, or the driver fails.
+    ///
+    /// ```
+    /// # if !standin_cuda::load() { return Ok(()); }
+    /// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
+    /// let (graph, zeros) = stream.capture(|_| stream.alloc_zeros::<u8>(2))?;
+    /// graph.launch(&stream.cuda().default_stream())?;
+    /// assert_eq!(stream.cudarc().clone_dtoh(&zeros)?, [0, 0]);
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    pub fn launch(&self, stream: &Stream) -> Result<()> {
+        stream.lane().check_capture(stream.context())?;
+        self.memory.record_launch(&stream.lane().core)?;
+        // SAFETY: the graph and the stream are alive, and the use of its memory is announced.
+        unsafe { call!(stream.context(), cuGraphLaunch(self.executable, stream.handle())) }
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        // SAFETY: the executable is ours. The driver lets launches that are queued finish.
+        let _ = unsafe { call!(self.origin.context(), cuGraphExecDestroy(self.executable)) };
+    }
+}

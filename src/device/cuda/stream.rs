@@ -1,0 +1,238 @@
+//! Streams, and announcing to the allocator what is queued on them.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use bytemuck::Pod;
+use cudarc::driver::{CudaStream, SyncOnDrop, sys};
+
+use super::context::{Context, call};
+use super::driver::{CudaDriver, unknown_capture};
+use super::{Block, Buffer, Cuda, bytes_of};
+use crate::Result;
+use crate::device::{self, Access, CachingAllocator};
+
+/// `CU_STREAM_PER_THREAD`. The two handles below it both mean the legacy default stream.
+const PER_THREAD: usize = 2;
+
+pub(super) fn is_default(stream: &CudaStream) -> bool {
+    stream.cu_stream().addr() <= PER_THREAD
+}
+
+/// One stream as the allocator and as cudarc know it.
+pub(super) struct Lane {
+    pub core: device::Stream<CudaDriver>,
+    pub raw: Arc<CudaStream>,
+    /// Whether it is in a capture that the allocator was told of.
+    pub in_scope: AtomicBool,
+}
+
+impl Lane {
+    pub fn new(allocator: &CachingAllocator<CudaDriver>, raw: Arc<CudaStream>) -> Arc<Self> {
+        Arc::new(Self { core: allocator.add_stream(raw.clone()), raw, in_scope: AtomicBool::new(false) })
+    }
+
+    /// Refuses a capture that was begun through cudarc: its graph would outlive the memory that it uses.
+    pub fn check_capture(&self, context: &Context) -> Result<()> {
+        let is_known = is_default(&self.raw) || self.in_scope.load(Ordering::Acquire);
+        if is_known || !context.is_capturing(&self.raw)? { Ok(()) } else { Err(unknown_capture()) }
+    }
+
+    fn announce(&self, context: &Context, block: &Block, access: Access) -> Result<()> {
+        self.check_capture(context)?;
+        block.record_use(&self.core, access)
+    }
+}
+
+/// A stream of a [`Cuda`] device: a queue of work, and the memory of the buffers and tensors made on it.
+/// Clones are the same stream.
+///
+/// ```
+/// # if !standin_cuda::load() { return Ok(()); }
+/// let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
+/// let zeros = stream.alloc_zeros::<u32>(2)?;
+/// assert_eq!(stream.cudarc().clone_dtoh(&zeros)?, [0, 0]);
+/// # Ok::<(), tensorheap::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Stream(Arc<Handle>);
+
+/// Behind one count, since every buffer holds a clone.
+struct Handle {
+    lane: Arc<Lane>,
+    cuda: Cuda,
+}
+
+impl Stream {
+    pub(super) fn new(cuda: Cuda, lane: Arc<Lane>) -> Self {
+        Self(Arc::new(Handle { lane, cuda }))
+    }
+
+    /// A buffer of `len` elements whose values are stale. A cache hit makes no driver call and never waits.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfMemory`](crate::Error::OutOfMemory) if it does not fit after every cached byte was put
+    /// to use or given back, or the driver's error. The allocator stays usable.
+    ///
+    /// ```
+    /// # if !standin_cuda::load() { return Ok(()); }
+    /// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
+    /// assert_eq!(stream.alloc::<f32>(1000)?.len(), 1000);
+    /// assert!(stream.alloc::<f32>(usize::MAX).is_err());
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    #[inline]
+    pub fn alloc<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
+        const { assert!(align_of::<T>() <= 256, "device memory is aligned to 256 bytes") };
+        Ok(Buffer::new(self.lane().core.allocate(bytes_of::<T>(len)?)?, len, self.clone()))
+    }
+
+    /// A buffer of `len` zeros.
+    ///
+    /// # Errors
+    ///
+    /// As [`alloc`](Self::alloc).
+    ///
+    /// ```
+    /// # if !standin_cuda::load() { return Ok(()); }
+    /// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
+    /// assert_eq!(stream.cudarc().clone_dtoh(&stream.alloc_zeros::<f32>(1)?)?, [0.0]);
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    pub fn alloc_zeros<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
+        let buffer = self.alloc(len)?;
+        let block = buffer.block();
+        if !block.is_empty() {
+            self.announce(block, Access::Write)?;
+            // SAFETY: just announced.
+            unsafe { self.zero(block.address(), block.len()) }?;
+        }
+        Ok(buffer)
+    }
+
+    /// Blocks until the work queued so far has finished.
+    ///
+    /// # Errors
+    ///
+    /// If that work, or the driver, fails.
+    ///
+    /// ```
+    /// # if !standin_cuda::load() { return Ok(()); }
+    /// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
+    /// stream.synchronize()?;
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the stream is alive.
+        unsafe { call!(self.context(), cuStreamSynchronize(self.handle())) }
+    }
+
+    /// The same stream for cudarc's copies and launches, and for cuBLAS.
+    ///
+    /// ```
+    /// # if !standin_cuda::load() { return Ok(()); }
+    /// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
+    /// let mut buffer = stream.alloc::<u8>(3)?;
+    /// stream.cudarc().memcpy_htod(b"abc", &mut buffer)?;
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    pub fn cudarc(&self) -> &Arc<CudaStream> {
+        &self.lane().raw
+    }
+
+    /// The allocator that this stream belongs to.
+    ///
+    /// ```
+    /// # if !standin_cuda::load() { return Ok(()); }
+    /// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
+    /// assert_eq!(stream.cuda().stats().allocated_bytes, 0);
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    pub fn cuda(&self) -> &Cuda {
+        &self.0.cuda
+    }
+
+    pub(super) fn lane(&self) -> &Lane {
+        &self.0.lane
+    }
+
+    pub(crate) fn context(&self) -> &Context {
+        &self.0.cuda.0.context
+    }
+
+    pub(crate) fn handle(&self) -> sys::CUstream {
+        self.cudarc().cu_stream()
+    }
+
+    /// # Safety
+    /// These are a block's bytes, and writing them has been announced.
+    pub(crate) unsafe fn zero(&self, address: u64, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { call!(self.context(), cuMemsetD8Async(address, 0, bytes, self.handle())) }
+    }
+
+    /// Announces work that is about to be queued on this stream.
+    pub(crate) fn announce(&self, block: &Block, access: Access) -> Result<()> {
+        self.lane().announce(self.context(), block, access)
+    }
+
+    /// Announces work that cudarc is about to queue on any stream at all. The guard drops after that.
+    pub(super) fn announce_on<'a>(
+        &self,
+        stream: &'a CudaStream,
+        block: &Block,
+        access: Access,
+    ) -> SyncOnDrop<'a> {
+        let is_tracked = self.track(stream, block, access).unwrap_or_else(|_| {
+            // cudarc has no way to hear of a failure, and will queue the work: let it race with nothing.
+            // If this fails as well, the context is broken or the capture void, and the work never runs.
+            let _ = self.context().synchronize();
+            false
+        });
+        SyncOnDrop::Sync((!is_tracked).then_some(stream))
+    }
+
+    /// Orders `stream` after the work that it could race with. True if the allocator can follow it from there.
+    fn track(&self, stream: &CudaStream, block: &Block, access: Access) -> Result<bool> {
+        let (cuda, context) = (self.cuda(), self.context());
+        if *stream == **self.cudarc() {
+            return self.announce(block, access).map(|()| true);
+        }
+        if let Some(lane) = cuda.lane_of(stream) {
+            return lane.announce(context, block, access).map(|()| true);
+        }
+        // We hold only a borrow, so nothing can be recorded on the stream later. The default stream stands in.
+        let default = &cuda.0.default_lane;
+        default.announce(context, block, access)?;
+        if *stream != *default.raw {
+            context.order(stream, &default.raw)?;
+        }
+        Ok(is_default(stream) && stream.context() == cuda.context())
+    }
+
+    /// For work that a graph must not repeat, because it uses memory of the host.
+    pub(crate) fn refuse_capture(&self) -> Result<()> {
+        if self.context().is_capturing(self.cudarc())? {
+            return Err(crate::Error::InvalidArgument(
+                "a copy to or from the host cannot be captured".into(),
+            ));
+        }
+        Ok(())
+    }
+}
+
+impl PartialEq for Stream {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0.lane, &other.0.lane)
+    }
+}
+
+impl Eq for Stream {}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Stream").field(self.cuda()).field(&self.handle()).finish()
+    }
+}

@@ -1,0 +1,137 @@
+//! Copies between the host and the device that do not block the host.
+
+use cudarc::driver::{DevicePtr, DevicePtrMut};
+
+use super::context::{Event, call};
+use super::{Pinned, Stream};
+use crate::{Error, Result};
+
+impl Stream {
+    /// Queues a copy from the host to the device, and returns at once.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Shape`] if the lengths differ, [`Error::InvalidArgument`] during a capture, or the driver's
+    /// error. `from` is then dropped.
+    ///
+    /// ```
+    /// # if !standin_cuda::load() { return Ok(()); }
+    /// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
+    /// let (mut batch, mut input) = (stream.cuda().alloc_pinned::<u8>(3)?, stream.alloc::<u8>(3)?);
+    /// batch.copy_from_slice(b"abc");
+    /// stream.upload(batch, &mut input)?; // Nobody gets the pinned bytes before the copy is done.
+    /// assert_eq!(stream.cudarc().clone_dtoh(&input)?, b"abc");
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    pub fn upload<T>(&self, from: Pinned<T>, to: &mut impl DevicePtrMut<T>) -> Result<Transfer<T>> {
+        self.transfer(from, to.len(), |host, bytes| {
+            let (device, _guard) = to.device_ptr_mut(self.cudarc());
+            // SAFETY: both sides have `bytes` bytes, and are kept until the copy is done.
+            unsafe { call!(self.context(), cuMemcpyHtoDAsync_v2(device, host.cast(), bytes, self.handle())) }
+        })
+    }
+
+    /// Queues a copy from the device to the host, and returns at once.
+    ///
+    /// # Errors
+    ///
+    /// As [`upload`](Self::upload).
+    ///
+    /// ```
+    /// # if !standin_cuda::load() { return Ok(()); }
+    /// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
+    /// let loss = stream.alloc_zeros::<f32>(1)?;
+    /// let transfer = stream.download(&loss, stream.cuda().alloc_pinned(1)?)?;
+    /// assert_eq!(transfer.wait()?[0], 0.0);
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    pub fn download<T>(&self, from: &impl DevicePtr<T>, to: Pinned<T>) -> Result<Transfer<T>> {
+        self.transfer(to, from.len(), |host, bytes| {
+            let (device, _guard) = from.device_ptr(self.cudarc());
+            // SAFETY: both sides have `bytes` bytes, and are kept until the copy is done.
+            unsafe { call!(self.context(), cuMemcpyDtoHAsync_v2(host.cast(), device, bytes, self.handle())) }
+        })
+    }
+
+    fn transfer<T>(
+        &self,
+        mut host: Pinned<T>,
+        device_len: usize,
+        queue_copy: impl FnOnce(*mut T, usize) -> Result<()>,
+    ) -> Result<Transfer<T>> {
+        if host.len != device_len {
+            let len = host.len;
+            return Err(Error::Shape(format!("the host has {len} elements and the device {device_len}")));
+        }
+        self.refuse_capture()?;
+        let bytes = size_of_val(&*host);
+        if bytes == 0 {
+            return Ok(Transfer(host));
+        }
+        let mut done = Event::new(self.context())?;
+        queue_copy(host.start(), bytes)?;
+        if done.record(self.cudarc()).is_ok() {
+            host.block.busy_until = Some(done);
+        } else if let Err(error) = self.synchronize() {
+            // Nothing can tell when the copy ends, so its memory must never be used again.
+            std::mem::forget(host);
+            return Err(error);
+        }
+        Ok(Transfer(host))
+    }
+}
+
+/// A queued copy, which owns its pinned buffer until it is done.
+///
+/// Dropping it does not wait: the buffer returns to the cache, and is handed out again only after the copy.
+///
+/// ```
+/// # if !standin_cuda::load() { return Ok(()); }
+/// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
+/// let (mut batch, mut input) = (stream.cuda().alloc_pinned::<f32>(100)?, stream.alloc(100)?);
+/// for step in 0..3 {
+///     batch.fill(step as f32);
+///     batch = stream.upload(batch, &mut input)?.wait()?;
+/// }
+/// # Ok::<(), tensorheap::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Transfer<T>(Pinned<T>);
+
+impl<T> Transfer<T> {
+    /// Whether the copy has finished.
+    ///
+    /// # Errors
+    ///
+    /// If the copy, or the driver, fails.
+    ///
+    /// ```
+    /// # if !standin_cuda::load() { return Ok(()); }
+    /// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
+    /// let transfer = stream.download(&stream.alloc_zeros::<u8>(9)?, stream.cuda().alloc_pinned(9)?)?;
+    /// stream.synchronize()?;
+    /// assert!(transfer.is_done()?);
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    pub fn is_done(&self) -> Result<bool> {
+        self.0.block.is_idle()
+    }
+
+    /// Blocks until the copy has finished, and gives the pinned buffer back.
+    ///
+    /// # Errors
+    ///
+    /// If the copy, or the driver, fails.
+    ///
+    /// ```
+    /// # if !standin_cuda::load() { return Ok(()); }
+    /// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
+    /// let transfer = stream.download(&stream.alloc_zeros::<u8>(2)?, stream.cuda().alloc_pinned(2)?)?;
+    /// assert_eq!(*transfer.wait()?, [0, 0]);
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    pub fn wait(mut self) -> Result<Pinned<T>> {
+        self.0.block.wait()?;
+        Ok(self.0)
+    }
+}

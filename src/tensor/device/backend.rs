@@ -1,0 +1,172 @@
+//! A CUDA stream is a memory: tensors on it are allocated, and their operations queued, in its order.
+
+use std::sync::Arc;
+
+use crate::device::Access;
+use crate::device::cuda::{Axis, Buffer, Stream, Walk, call};
+use crate::tensor::DType::{BF16, F16, F32};
+use crate::tensor::memory::budgeted_memory;
+use crate::tensor::{Backend, Block, DType, Device, Element, MAX_RANK, Memory, Number, Operand};
+use crate::{Error, Result};
+
+const _: () = assert!(MAX_RANK <= Walk::MAX_RANK);
+
+/// The memory of a tensor on a device: a [`Stream`], or one under a [`Budgeted`](crate::arena::Budgeted).
+///
+/// An operation is queued on the stream of the tensor that it writes, after the work on other streams that
+/// it could race with. Zeros, fills, views and copies work for every element type. Casts and scaling work on
+/// `f32`, `f16` and `bf16`, and additions from those into `f32`; for other types they are errors.
+///
+/// ```
+/// use tensorheap::arena::{Budget, Budgeted};
+/// use tensorheap::half::bf16;
+/// use tensorheap::tensor::Tensor;
+/// # if !standin_cuda::load() { return Ok(()); }
+///
+/// let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
+/// let mut sum = Tensor::<f32, _>::try_zeros_in(&[2, 3], Budgeted::new(stream.clone(), Budget::new(1 << 20)))?;
+/// sum.add_scaled(0.5, &Tensor::try_full_in(&[2, 3], bf16::ONE, stream)?)?;
+/// assert_eq!(sum.to_host()?.as_slice()?, [0.5; 6]);
+/// # Ok::<(), tensorheap::Error>(())
+/// ```
+pub trait DeviceMemory: Memory<Block = DeviceBlock> {}
+
+impl<M: Memory<Block = DeviceBlock>> DeviceMemory for M {}
+
+#[derive(Clone, Debug)]
+pub struct DeviceBlock(pub(super) Arc<Buffer<u8>>);
+
+impl Block for DeviceBlock {
+    fn bytes(&self) -> usize {
+        self.0.len()
+    }
+
+    fn address(&self) -> u64 {
+        self.0.address()
+    }
+}
+
+pub(super) type Elements<'a> = Operand<'a, DeviceBlock>;
+
+impl Elements<'_> {
+    /// Announces work on these elements, and gives the address of the first.
+    pub(super) fn announce<T>(&self, stream: &Stream, access: Access) -> Result<u64> {
+        stream.announce(self.block.0.block(), access)?;
+        Ok(self.block.address() + (self.geometry.offset() * size_of::<T>()) as u64)
+    }
+
+    fn walk_with(&self, source: &Self) -> Option<Walk> {
+        let axes = self.geometry.axes().zip(source.geometry.strides());
+        Walk::new(axes.map(|((len, y), &x)| Axis { len: len as u64, y_stride: y as i64, x_stride: x as i64 }))
+    }
+}
+
+/// The value as every kernel takes its scalar: in the low bits.
+fn scalar<T: Element>(value: T) -> u64 {
+    let mut bytes = [0; 8];
+    bytes[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&value));
+    u64::from_le_bytes(bytes)
+}
+
+/// The kernel for the element's size, out of those for 1, 2, 4 and 8 bytes.
+fn by_width<T>(names: [&str; 4]) -> &str {
+    names[size_of::<T>().ilog2() as usize]
+}
+
+fn no_kernel(operation: &str, from: DType, to: DType) -> Error {
+    let types = if from == to { to.to_string() } else { format!("{from} into {to}") };
+    Error::Unavailable(format!("the device has no kernel to {operation} {types}"))
+}
+
+// SAFETY: blocks are buffers, which are aligned to 256 bytes and freed by dropping. Each operation announces
+// its operands, then queues a kernel for their types whose walk follows their geometries, or a plain copy or
+// memset where that walk is one run.
+unsafe impl Backend for Stream {
+    type Block = DeviceBlock;
+
+    fn device(&self) -> Device {
+        Device::Cuda(self.cuda().context().ordinal())
+    }
+
+    fn allocate_block(&self, bytes: usize, zeroed: bool) -> Result<DeviceBlock> {
+        Ok(DeviceBlock(Arc::new(if zeroed { self.alloc_zeros(bytes) } else { self.alloc(bytes) }?)))
+    }
+
+    unsafe fn fill<T: Element>(&self, target: Elements<'_>, value: T) -> Result<()> {
+        let Some(walk) = target.walk_with(&target) else { return Ok(()) };
+        let y = target.announce::<T>(self, Access::Write)?;
+        // SAFETY: see above.
+        unsafe {
+            match (walk.run(), scalar(value)) {
+                (Some(len), 0) => self.zero(y, len * size_of::<T>()),
+                (_, bits) => self.launch(
+                    by_width::<T>(["fill_u8", "fill_u16", "fill_u32", "fill_u64"]),
+                    y,
+                    y,
+                    bits,
+                    &walk,
+                ),
+            }
+        }
+    }
+
+    unsafe fn convert<T: Element, U: Element>(
+        &self,
+        target: Elements<'_>,
+        source: Elements<'_>,
+    ) -> Result<()> {
+        let kernel = match (U::DTYPE, T::DTYPE) {
+            (from, to) if from == to => by_width::<T>(["copy_u8", "copy_u16", "copy_u32", "copy_u64"]),
+            (F32, F16) => "cast_f32_f16",
+            (F32, BF16) => "cast_f32_bf16",
+            (F16, F32) => "cast_f16_f32",
+            (F16, BF16) => "cast_f16_bf16",
+            (BF16, F32) => "cast_bf16_f32",
+            (BF16, F16) => "cast_bf16_f16",
+            (from, to) => return Err(no_kernel("cast", from, to)),
+        };
+        let Some(walk) = target.walk_with(&source) else { return Ok(()) };
+        let (x, y) = (source.announce::<U>(self, Access::Read)?, target.announce::<T>(self, Access::Write)?);
+        // SAFETY: see above.
+        unsafe {
+            match walk.run().filter(|_| T::DTYPE == U::DTYPE).map(|len| len * size_of::<T>()) {
+                Some(bytes) => call!(self.context(), cuMemcpyDtoDAsync_v2(y, x, bytes, self.handle())),
+                None => self.launch(kernel, y, x, 0, &walk),
+            }
+        }
+    }
+
+    unsafe fn scale<T: Number>(&self, target: Elements<'_>, factor: T) -> Result<()> {
+        let kernel = match T::DTYPE {
+            F32 => "scale_f32",
+            F16 => "scale_f16",
+            BF16 => "scale_bf16",
+            other => return Err(no_kernel("scale", other, other)),
+        };
+        let Some(walk) = target.walk_with(&target) else { return Ok(()) };
+        let y = target.announce::<T>(self, Access::Write)?;
+        // SAFETY: see above.
+        unsafe { self.launch(kernel, y, y, scalar(factor.cast::<f32>()), &walk) }
+    }
+
+    unsafe fn add_scaled<T: Number, U: Element>(
+        &self,
+        target: Elements<'_>,
+        factor: T,
+        source: Elements<'_>,
+        _check: bool,
+    ) -> Result<Option<bool>> {
+        let kernel = match (U::DTYPE, T::DTYPE) {
+            (F32, F32) => "axpy_f32",
+            (F16, F32) => "axpy_f16",
+            (BF16, F32) => "axpy_bf16",
+            (from, to) => return Err(no_kernel("add", from, to)),
+        };
+        let Some(walk) = target.walk_with(&source) else { return Ok(None) };
+        let (x, y) = (source.announce::<U>(self, Access::Read)?, target.announce::<T>(self, Access::Write)?);
+        // SAFETY: see above.
+        unsafe { self.launch(kernel, y, x, scalar(factor), &walk) }.map(|()| None)
+    }
+}
+
+budgeted_memory!([] crate::device::cuda::Stream);

@@ -1,0 +1,5 @@
+//! Tests that need what only the stand-in has: injected faults, counted calls, and a second device.
+
+mod calls;
+mod faults;
+mod strictness;
