@@ -69,7 +69,8 @@ impl<A, const ALIGN: usize> Aligned<A, ALIGN> {
 }
 
 // SAFETY: every call goes to the inner allocator with its layouts raised in the same way, so a layout
-// that fits a block here fits it there.
+// that fits a block here fits it there. `grow_zeroed` is not forwarded: it may keep the content of surplus
+// length, which `shrink` hides.
 unsafe impl<A: Allocator, const ALIGN: usize> Allocator for Aligned<A, ALIGN> {
     #[inline]
     fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
@@ -95,17 +96,6 @@ unsafe impl<A: Allocator, const ALIGN: usize> Allocator for Aligned<A, ALIGN> {
     unsafe fn grow(&self, block: NonNull<u8>, old: Layout, new: Layout) -> Result<NonNull<[u8]>, AllocError> {
         // SAFETY: the caller's contract.
         unsafe { self.0.grow(block, Self::raise(old)?, Self::raise(new)?) }
-    }
-
-    #[inline]
-    unsafe fn grow_zeroed(
-        &self,
-        block: NonNull<u8>,
-        old: Layout,
-        new: Layout,
-    ) -> Result<NonNull<[u8]>, AllocError> {
-        // SAFETY: the caller's contract.
-        unsafe { self.0.grow_zeroed(block, Self::raise(old)?, Self::raise(new)?) }
     }
 
     #[inline]

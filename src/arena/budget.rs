@@ -182,6 +182,11 @@ impl Budget {
         }
     }
 
+    /// Whether `bytes` would not fit even if everything were given back.
+    pub(super) fn is_too_small_for(&self, bytes: usize) -> bool {
+        self.0.chain().any(|ledger| bytes > ledger.limit())
+    }
+
     pub(super) fn release(&self, bytes: usize, levels: usize) {
         self.0.release(bytes, levels);
     }

@@ -106,6 +106,9 @@ unsafe impl<A: Allocator> Allocator for Budgeted<A> {
     }
 
     unsafe fn grow(&self, block: NonNull<u8>, old: Layout, new: Layout) -> Result<NonNull<[u8]>, AllocError> {
+        if self.budget.is_too_small_for(new.size()) {
+            return Err(AllocError);
+        }
         // SAFETY: the caller's contract.
         self.charged(new.size() - old.size(), new.size(), || unsafe { self.inner.grow(block, old, new) })
     }
@@ -116,10 +119,13 @@ unsafe impl<A: Allocator> Allocator for Budgeted<A> {
         old: Layout,
         new: Layout,
     ) -> Result<NonNull<[u8]>, AllocError> {
-        // SAFETY: the caller's contract.
-        self.charged(new.size() - old.size(), new.size(), || unsafe {
-            self.inner.grow_zeroed(block, old, new)
-        })
+        // The inner allocator's own may keep the content of surplus length, which the caller never saw.
+        // SAFETY: the caller's contract, and the grown block is as long as the new layout.
+        unsafe {
+            let grown = self.grow(block, old, new)?;
+            grown.cast::<u8>().add(old.size()).write_bytes(0, new.size() - old.size());
+            Ok(grown)
+        }
     }
 
     unsafe fn shrink(

@@ -22,6 +22,15 @@ use std::ptr::NonNull;
 ///     scratch.reset();
 /// }
 /// ```
+///
+/// An arena belongs to one thread at a time, and so does what lives in it:
+///
+/// ```compile_fail,E0277
+/// # use tensorheap::{arena::Scratch, tensor::Tensor};
+/// let scratch = Scratch::new();
+/// let logits = Tensor::<f32, _>::zeros_in(&[4], &scratch);
+/// std::thread::scope(|scope| _ = scope.spawn(move || drop(logits)));
+/// ```
 #[derive(Debug, Default)]
 pub struct Scratch(Bump);
 

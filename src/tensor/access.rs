@@ -82,7 +82,8 @@ impl<T: Element, A: Allocator> Tensor<T, A> {
     /// ```
     #[inline]
     pub fn get(&self, index: &[usize]) -> Option<T> {
-        self.view().get(index)
+        // SAFETY: the position is one of the tensor's, and as for `view`.
+        self.geometry.position(index).map(|position| unsafe { self.strided().base.add(position).read() })
     }
 
     /// The elements in row-major order.

@@ -33,6 +33,15 @@ pub struct View<'a, T: Element> {
 /// assert_eq!(tensor.as_slice()?, [7, 0, 7, 0]);
 /// # Ok::<(), tensorheap::Error>(())
 /// ```
+///
+/// No other owner can appear while it lives:
+///
+/// ```compile_fail,E0502
+/// let mut tensor = tensorheap::tensor::Tensor::zeros(&[2]);
+/// let mut view = tensor.view_mut().unwrap();
+/// let other = tensor.clone();
+/// view.fill(7);
+/// ```
 pub struct ViewMut<'a, T: Element> {
     pub(super) base: NonNull<T>,
     /// Never a broadcast.

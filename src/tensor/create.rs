@@ -140,6 +140,13 @@ pub(crate) fn require_len(shape: &[usize], len: usize) -> Result<()> {
 /// assert_eq!(batch.sum(), 10.0);
 /// # Ok::<(), tensorheap::Error>(())
 /// ```
+///
+/// A writer cannot vouch for another tensor:
+///
+/// ```compile_fail,E0521
+/// # use tensorheap::tensor::Tensor;
+/// Tensor::<u8>::build(&[0], |done| Tensor::try_build(&[9], |blank| Ok(std::mem::swap(done, blank))).map(drop));
+/// ```
 #[derive(Debug)]
 pub struct Writer<'a, T> {
     shape: &'a [usize],

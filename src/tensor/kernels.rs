@@ -7,7 +7,7 @@
 //! target's elements must be distinct and in use by nobody else.
 #![allow(clippy::missing_safety_doc)]
 
-use super::element::sealed::Arithmetic;
+use super::element::sealed::{Arithmetic, Convert};
 use super::walk::{Strided, for_each_run, update, zip};
 use super::{Element, Number};
 use multiversion::multiversion;
@@ -119,7 +119,16 @@ fn sum_row<T: Element>(row: &[T]) -> T::Sum {
                 wide[lane] = wide[lane].plus(group[lane].cast());
             }
         }
-        total = total.plus(wide.into_iter().fold(T::Sum::default(), Arithmetic::plus));
+        total = match wide.into_iter().fold(T::Sum::default(), Arithmetic::plus) {
+            sum if sum.is_finite_value() => total.plus(sum),
+            // A narrow lane may have overflowed.
+            _ => sum_one_by_one(total, block),
+        };
     }
-    rest.iter().fold(total, |total, &value| total.plus(value.cast()))
+    sum_one_by_one(total, rest)
+}
+
+#[inline(always)]
+fn sum_one_by_one<T: Element>(start: T::Sum, values: &[T]) -> T::Sum {
+    values.iter().fold(start, |total, &value| total.plus(value.cast()))
 }

@@ -75,6 +75,12 @@ fn locate<T>(first: *mut T, shape: &[usize], strides: &[isize]) -> Result<(NonNu
 }
 
 /// Fails if `D` has another number of axes.
+///
+/// ```
+/// let tensor = tensorheap::tensor::Tensor::from_slice(&[2, 2], &[1, 2, 3, 4]);
+/// assert_eq!(ndarray::ArrayView1::try_from(tensor.view().select(1, 0)?)?, ndarray::array![1, 3]);
+/// # Ok::<(), tensorheap::Error>(())
+/// ```
 impl<'a, T: Element, D: Dimension> TryFrom<View<'a, T>> for ArrayView<'a, T, D> {
     type Error = Error;
 
@@ -85,6 +91,13 @@ impl<'a, T: Element, D: Dimension> TryFrom<View<'a, T>> for ArrayView<'a, T, D> 
 }
 
 /// Fails if `D` has another number of axes.
+///
+/// ```
+/// let mut tensor = tensorheap::tensor::Tensor::zeros(&[2, 2]);
+/// ndarray::ArrayViewMut1::try_from(tensor.view_mut()?.select(1, 0)?)?.fill(7);
+/// assert_eq!(tensor.as_slice()?, [7, 0, 7, 0]);
+/// # Ok::<(), tensorheap::Error>(())
+/// ```
 impl<'a, T: Element, D: Dimension> TryFrom<ViewMut<'a, T>> for ArrayViewMut<'a, T, D> {
     type Error = Error;
 

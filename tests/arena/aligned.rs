@@ -1,7 +1,7 @@
 use crate::strict::Strict;
 use tensorheap::allocator_api2::alloc::{Allocator, Layout};
 use tensorheap::allocator_api2::vec::Vec;
-use tensorheap::arena::Aligned;
+use tensorheap::arena::{Aligned, Budget, Budgeted, Scratch};
 
 #[test]
 fn alignment_and_content_survive_growing_and_shrinking() {
@@ -42,6 +42,51 @@ fn zeroed_growth_is_zero() {
         assert_eq!(block.as_ref()[..300], [0; 300]);
         allocator.deallocate(block.cast(), large);
     }
+}
+
+#[test]
+fn surplus_that_an_adaptor_hid_does_not_show_in_zeroed_growth() {
+    fn check(allocator: impl Allocator) {
+        let (small, large) = (Layout::new::<[u8; 3]>(), Layout::new::<[u8; 300]>());
+        // SAFETY: each call gets the latest block with its layout.
+        unsafe {
+            let block = allocator.allocate(small).unwrap().cast();
+            let block = allocator.shrink(block, small, small).unwrap();
+            assert_eq!(block.len(), 3);
+            let block = allocator.grow_zeroed(block.cast(), small, large).unwrap();
+            assert_eq!(block.as_ref()[3..300], [0; 297]);
+            allocator.deallocate(block.cast(), large);
+        }
+    }
+    check(Aligned::new(Strict::default()));
+    check(Budgeted::new(Strict::default(), Budget::new(300)));
+}
+
+#[test]
+fn elements_of_no_size_and_of_wide_alignment_pass_through_every_arena() {
+    #[derive(Clone, Copy)]
+    #[repr(align(4096))]
+    struct Page<T>(T);
+
+    fn check(allocator: impl Allocator + Clone) {
+        let mut pages = Vec::new_in(allocator.clone());
+        for byte in 0..9u8 {
+            pages.push(Page(byte));
+            pages.shrink_to_fit();
+            assert_eq!(pages.as_ptr().addr() % 4096, 0);
+        }
+        assert!(pages.iter().map(|page| page.0).eq(0..9));
+        let nothing = Layout::new::<Page<()>>();
+        let block = allocator.allocate(nothing).unwrap().cast::<u8>();
+        assert_eq!(block.addr().get() % 4096, 0);
+        // SAFETY: just allocated with this layout.
+        unsafe { allocator.deallocate(block, nothing) };
+    }
+    let (budget, scratch) = (Budget::unlimited(), Scratch::new());
+    check(Aligned::new(Strict::default()));
+    check(&scratch);
+    check(Aligned::new(Budgeted::new(&scratch, budget.clone())));
+    assert_eq!(budget.stats().live_bytes, 0);
 }
 
 #[test]

@@ -1,7 +1,9 @@
 use crate::budget::{live, report};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
-use tensorheap::arena::{Budget, Charge, Reclaim};
+use tensorheap::TensorHeap;
+use tensorheap::arena::{Budget, Budgeted, Charge, Reclaim};
+use tensorheap::tensor::Tensor;
 
 /// Holds charges of 10 bytes, and gives up the last, which costs its entry in `costs` to restore.
 struct Holder {
@@ -73,6 +75,17 @@ fn a_request_above_any_whole_limit_reclaims_nothing() {
 }
 
 #[test]
+fn growing_beyond_a_whole_limit_reclaims_nothing() {
+    let budget = Budget::new(100);
+    let held = holder(&budget, "held", &[0.0; 2]);
+    let mut bytes =
+        allocator_api2::vec::Vec::<u8, _>::with_capacity_in(80, Budgeted::new(TensorHeap, budget));
+    assert!(bytes.try_reserve_exact(101).is_err());
+    assert_eq!(held.held_bytes(), 20);
+    assert!(bytes.try_reserve_exact(100).is_ok());
+}
+
+#[test]
 fn the_error_says_who_holds_what() {
     let budget = Budget::new(30);
     let _holders = (holder(&budget, "pool", &[0.0]), holder(&budget, "pinned", &[f64::INFINITY; 2]));
@@ -130,4 +143,21 @@ fn a_panicking_reclaimer_leaves_the_budget_usable() {
     drop(broken);
     let _taken = budget.charge(10).unwrap();
     assert!(budget.charge(10).is_err());
+}
+
+#[test]
+fn a_reclaimer_may_clone_adopt_and_drop_the_tensor_that_is_being_adopted() {
+    let budget = Budget::new(100);
+    let tensor = Tensor::full(&[60], 1u8);
+    let (held, inner) = (Mutex::new(Some((budget.charge(50).unwrap(), tensor.clone()))), budget.clone());
+    let _meddler = scripted(&budget, move || {
+        let Some((charge, same)) = held.lock().unwrap().take() else { return 0 };
+        drop(charge);
+        same.slice(0, ..1, 1).unwrap().charge_to(&inner).unwrap();
+        50
+    });
+    tensor.charge_to(&budget).unwrap();
+    assert_eq!((live(&budget), tensor.is_unique()), (60, true));
+    drop(tensor);
+    assert_eq!(live(&budget), 0);
 }

@@ -65,6 +65,22 @@ unsafe impl Allocator for Strict {
         Ok(NonNull::slice_from_raw_parts(start, layout.size() + SURPLUS))
     }
 
+    unsafe fn grow_zeroed(
+        &self,
+        block: NonNull<u8>,
+        old: Layout,
+        new: Layout,
+    ) -> Result<NonNull<[u8]>, AllocError> {
+        let grown = self.allocate_zeroed(new)?;
+        let asked = self.0.live.lock().unwrap()[&block.addr().get()];
+        // SAFETY: both blocks are that long. The surplus is content too, which may be kept.
+        unsafe {
+            block.copy_to_nonoverlapping(grown.cast(), grown.len().min(asked.size() + SURPLUS));
+            self.deallocate(block, old);
+        }
+        Ok(grown)
+    }
+
     unsafe fn deallocate(&self, block: NonNull<u8>, layout: Layout) {
         let asked = self.0.live.lock().unwrap().remove(&block.addr().get()).expect("not a live block");
         assert_eq!(layout.align(), asked.align(), "freed with another alignment");

@@ -2,6 +2,7 @@
 
 use crate::{for_each_element, message, pattern};
 use std::fs;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use tensorheap::tensor::files::{Safetensors, npy_from_bytes, read_npy, save_npy, save_safetensors};
 use tensorheap::tensor::{AnyTensor, DType, Element, Tensor};
 
@@ -201,4 +202,28 @@ fn saving_follows_a_link_and_keeps_the_permissions() {
         (read_npy(&real).unwrap().len(), fs::metadata(&real).unwrap().permissions().mode() & 0o777),
         (3, 0o640)
     );
+}
+
+#[test]
+fn content_that_changes_between_looks_is_checked_again() {
+    struct Fickle(Vec<Vec<u8>>, AtomicUsize);
+    impl AsRef<[u8]> for Fickle {
+        fn as_ref(&self) -> &[u8] {
+            &self.0[self.1.fetch_add(1, Relaxed).min(self.0.len() - 1)]
+        }
+    }
+    let with = |data| one_tensor("BOOL", "[2]", "[0,2]", data);
+    for later in [with(&[9, 9]), with(&[1]), Vec::new()] {
+        let opened = Safetensors::from_bytes(Fickle(vec![with(&[1, 0]), later], AtomicUsize::new(0)));
+        assert!(opened.unwrap().get("x").is_err());
+    }
+}
+
+#[test]
+fn a_file_that_is_cut_after_opening_is_called_truncated() {
+    let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+    fs::write(&path, one_tensor("U8", "[2]", "[0,2]", &[1, 2])).unwrap();
+    let opened = Safetensors::open(&path).unwrap();
+    fs::write(&path, "").unwrap();
+    assert!(message(opened.get("x")).ends_with(r#"tensor "x": the file was truncated after it was opened"#));
 }

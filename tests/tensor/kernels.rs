@@ -106,3 +106,10 @@ fn sums_neither_stall_nor_overflow_in_their_lanes() {
     assert_eq!(Tensor::full(&[20_000], i16::MIN).sum(), 20_000 * -32_768);
     assert_eq!(Tensor::full(&[20_000], f16::MAX).sum(), 20_000.0 * 65_504.0);
 }
+
+#[test]
+fn a_sum_is_infinite_only_if_it_is_in_the_wide_type() {
+    assert_eq!(Tensor::full(&[256], f32::MAX).sum(), 256.0 * f64::from(f32::MAX));
+    assert_eq!(Tensor::from_fn(&[256], |index| if index < 128 { bf16::MAX } else { bf16::MIN }).sum(), 0.0);
+    assert_eq!(Tensor::full(&[256], f32::INFINITY).sum(), f64::INFINITY);
+}

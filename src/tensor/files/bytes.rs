@@ -56,7 +56,10 @@ pub(super) fn read_elements<A: Allocator>(
     let storage = Storage::zeroed(geometry.len() * dtype.size_bytes(), memory, None)?;
     // SAFETY: new, initialised storage that nobody else can reach.
     let bytes = unsafe { std::slice::from_raw_parts_mut(storage.block().start.as_ptr(), storage.bytes()) };
-    source.read_exact(bytes)?;
+    source.read_exact(bytes).map_err(|error| match error.kind() {
+        io::ErrorKind::UnexpectedEof => invalid("the file was truncated after it was opened"),
+        _ => error.into(),
+    })?;
     validate(dtype, bytes)?;
     if big_endian != HOST_IS_BIG_ENDIAN {
         bytes.chunks_exact_mut(dtype.size_bytes()).for_each(<[u8]>::reverse);
