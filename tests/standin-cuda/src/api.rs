@@ -6,6 +6,7 @@ use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int};
 use std::mem::MaybeUninit;
 use std::slice;
+use std::sync::Arc;
 
 use crate::DEVICE_NAME;
 use crate::device::{self, Device, Handle, Work, handle, owner};
@@ -17,7 +18,11 @@ type Out<'a, T> = &'a mut MaybeUninit<T>;
 
 thread_local! {
     static CURRENT: Cell<Option<usize>> = const { Cell::new(None) };
+    static CAPTURE_MODE: Cell<u32> = const { Cell::new(0) };
 }
+
+/// `CU_STREAM_CAPTURE_MODE_RELAXED`.
+const RELAXED: u32 = 2;
 
 /// Defines calls. After `on` stands the device that serves each: most go to the current context, where
 /// the objects of any other are unknown.
@@ -69,6 +74,12 @@ extern "C" fn cuCtxGetCurrent(context: Out<Handle>) -> u32 {
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxSetCurrent(context: Handle) -> u32 {
     CURRENT.set(owner(context));
+    0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuThreadExchangeStreamCaptureMode(mode: &mut u32) -> u32 {
+    *mode = CAPTURE_MODE.replace(*mode);
     0
 }
 
@@ -132,7 +143,8 @@ impl Device {
 
     fn memory_call(&mut self) -> Outcome<&mut Self> {
         self.memory_calls += 1;
-        require(self.streams.allows_allocation(), "a capture that is not relaxed forbids memory calls")?;
+        let is_allowed = CAPTURE_MODE.get() == RELAXED || self.streams.allows_allocation();
+        require(is_allowed, "a capture that is not relaxed forbids memory calls")?;
         Ok(self)
     }
 
@@ -160,6 +172,21 @@ calls! {
         out.write(device.memory_call()?.allocate(Kind::Plain, len)?)
     };
     fn cuMemFree_v2(address: u64) on current() => |device| device.memory_call()?.free(Kind::Plain, address)?;
+    fn cuMemAllocAsync(out: Out<u64>, len: usize, _stream: Handle) on current() => |device| {
+        out.write(device.allocate(Kind::Plain, len)?)
+    };
+    fn cuMemFreeAsync(address: u64, stream: Handle) on current() => |device| {
+        device.submit(stream, Work::Free(address))?
+    };
+    // The one pool keeps nothing.
+    fn cuDeviceGetDefaultMemPool(out: Out<Handle>, ordinal: c_int) on numbered(ordinal) => |device| {
+        out.write(handle(device.ordinal, 0))
+    };
+    fn cuMemPoolSetAttribute(pool: Handle, which: u32, _value: &u64) on owner(pool) => |_| {
+        const RELEASE_THRESHOLD: u32 = 4;
+        require(which == RELEASE_THRESHOLD, "only the release threshold is known")?
+    };
+    fn cuMemPoolTrimTo(pool: Handle, _keep: usize) on owner(pool) => |_| {};
     fn cuMemHostAlloc(out: Out<u64>, len: usize, _flags: u32) on current() => |device| {
         out.write(device.memory_call()?.allocate(Kind::Pinned, len)?)
     };
@@ -259,7 +286,11 @@ calls! {
         device.modules.insert(*out.write(device.new_handle()), kernels)
     };
     fn cuModuleUnload(module: Handle) on current() => |device| {
-        device.modules.remove(&module).ok_or("no such module")?;
+        let kernels = device.modules.remove(&module).ok_or("no such module")?;
+        let is_queued = |work: &Work| {
+            matches!(work, Work::Kernel(launch) if kernels.values().any(|it| Arc::ptr_eq(it, &launch.kernel)))
+        };
+        require(!device.streams.queue.iter().any(|queued| is_queued(&queued.work)), "its kernels are queued")?;
         device.functions.retain(|_, (owner, _)| *owner != module)
     };
     fn cuModuleGetFunction(out: Out<Handle>, module: Handle, name: *const c_char) on owner(module) => |device| {
@@ -289,7 +320,6 @@ calls! {
 // Graphs.
 calls! {
     fn cuStreamBeginCapture_v2(stream: Handle, mode: u32) on current() => |device| {
-        const RELAXED: u32 = 2;
         device.streams.begin_capture(stream, device.now, mode == RELAXED)?
     };
     fn cuStreamEndCapture(stream: Handle, out: Out<Handle>) on current() => |device| {
@@ -311,6 +341,7 @@ calls! {
         device.graphs.insert(*out.write(device.new_handle()), work)
     };
     fn cuGraphLaunch(graph: Handle, stream: Handle) on current() => |device| {
+        require(device.streams.capture_of(stream)?.is_none(), "a launch cannot be captured")?;
         for node in device.graphs.get(&graph).ok_or("no such graph")?.clone() {
             device.streams.submit(stream, node.work, device.now, node.at)?;
         }

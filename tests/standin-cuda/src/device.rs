@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard, RwLock};
 use crate::blas::Product;
 use crate::clock::{Clock, Moment};
 use crate::control::Spec;
-use crate::memory::Memory;
+use crate::memory::{Kind, Memory};
 use crate::ptx::{Kernel, Launch};
 use crate::status::{DEINITIALIZED, INVALID_VALUE, Outcome, Refusal};
 use crate::streams::{Captured, Queued, Streams};
@@ -66,6 +66,8 @@ pub(crate) enum Work {
         from: u64,
         len: usize,
     },
+    /// By `cuMemFreeAsync`.
+    Free(u64),
     Kernel(Launch),
     Product(Product),
 }
@@ -178,6 +180,7 @@ impl Device {
                 self.fetched = vec![0; len];
                 self.memory.read(from, &mut self.fetched, moment)
             }
+            Work::Free(address) => self.memory.free(address, Kind::Plain, &moment.after),
             Work::Product(ref product) => product.run(&mut self.memory, moment),
             Work::Kernel(ref launch) => {
                 self.kernels += 1;

@@ -37,6 +37,13 @@ pub fn load() -> bool {
     cfg!(target_os = "linux").then(|| send(0, Command::Report)).is_some()
 }
 
+/// Whether `TENSORHEAP_GPU=real` asks for the machine's own driver instead.
+pub fn is_real() -> bool {
+    let choice = std::env::var_os("TENSORHEAP_GPU");
+    assert!(choice.as_ref().is_none_or(|choice| choice == "real"), "TENSORHEAP_GPU may only be \"real\"");
+    choice.is_some()
+}
+
 /// The shared library. Linked to as `libcublas.so` on the search path, it also answers `cublasSgemm`.
 pub fn library_path() -> PathBuf {
     // Cargo also puts the library's folder on the search path of the tests that it runs.

@@ -284,18 +284,27 @@ impl Memory {
         })
     }
 
+    /// As [`Self::touch`], for a copy or a memset, which must stay in one allocation or reserved range.
+    fn touch_one(&mut self, address: u64, len: usize, writes: bool, moment: &Moment) -> Outcome {
+        let mut later =
+            self.mappings.range(address..address + len as u64).filter(|(start, _)| **start > address);
+        let is_one = later.all(|(start, it)| it.kind == Kind::Mapped && !self.reserved.contains_key(start));
+        require(is_one, "the bytes are of two allocations")?;
+        self.touch(address, len, writes, moment)
+    }
+
     pub fn read(&mut self, address: u64, out: &mut [u8], moment: &Moment) -> Outcome {
-        self.touch(address, out.len(), false, moment)?;
+        self.touch_one(address, out.len(), false, moment)?;
         self.load(address, out, moment)
     }
 
     pub fn write(&mut self, address: u64, new: &[u8], moment: &Moment) -> Outcome {
-        self.touch(address, new.len(), true, moment)?;
+        self.touch_one(address, new.len(), true, moment)?;
         self.store(address, new, moment)
     }
 
     pub fn set(&mut self, address: u64, len: usize, value: u8, moment: &Moment) -> Outcome {
-        self.touch(address, len, true, moment)?;
+        self.touch_one(address, len, true, moment)?;
         self.pieces(address, len, moment, |physical, offset, part| {
             physical.bytes.as_mut().ok_or("not device memory")?.set(offset, part.len(), value);
             Ok(())

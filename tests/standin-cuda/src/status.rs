@@ -10,6 +10,7 @@ pub(crate) const INVALID_CONTEXT: u32 = 201;
 pub(crate) const NOT_FOUND: u32 = 500;
 pub(crate) const NOT_READY: u32 = 600;
 pub(crate) const CAPTURE_INVALIDATED: u32 = 901;
+pub(crate) const CAPTURE_UNJOINED: u32 = 904;
 
 #[derive(Debug)]
 pub(crate) enum Refusal {

@@ -1,11 +1,11 @@
 //! Streams, events and capture: what is queued, and in which order it must run.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::thread::{self, ThreadId};
 
 use crate::clock::{Clock, Moment, Tick};
 use crate::device::{Handle, Work, handle};
-use crate::status::{CAPTURE_INVALIDATED, NOT_READY, Outcome, Refusal, require};
+use crate::status::{CAPTURE_INVALIDATED, CAPTURE_UNJOINED, NOT_READY, Outcome, Refusal, require};
 
 const NULL: Handle = 0;
 const LEGACY: Handle = 1;
@@ -38,12 +38,14 @@ struct Stream {
     /// Takes turns with the legacy default stream.
     blocking: bool,
     capture: Option<u64>,
+    /// The places in the capture's work that it is ordered after.
+    captured: BTreeSet<usize>,
 }
 
 #[derive(Debug)]
 enum Event {
     After(Clock),
-    Captured(u64),
+    Captured(u64, BTreeSet<usize>),
 }
 
 #[derive(Debug)]
@@ -125,7 +127,11 @@ impl Streams {
         let index = self.index(stream)?;
         if let Some(capture) = self.all[index].capture {
             require(!matches!(work, Work::Store { .. } | Work::Fetch { .. }), "pageable memory is captured")?;
-            self.captures.get_mut(&capture).unwrap().work.push(Captured { work, at: named_at });
+            let captured = &mut self.captures.get_mut(&capture).unwrap().work;
+            if !matches!(work, Work::Marker) {
+                self.all[index].captured.insert(captured.len());
+                captured.push(Captured { work, at: named_at });
+            }
             return Ok(());
         }
         let clock = self.catch_up(index);
@@ -178,8 +184,9 @@ impl Streams {
     pub fn record(&mut self, event: Handle, stream: Handle, now: u64) -> Outcome {
         self.event(event)?;
         self.submit(stream, Work::Marker, now, now)?;
-        let state = match self.capture_of(stream)? {
-            Some(capture) => Event::Captured(capture),
+        let index = self.index(stream)?;
+        let state = match self.all[index].capture {
+            Some(capture) => Event::Captured(capture, self.all[index].captured.clone()),
             None => Event::After(self.work_on(stream)?),
         };
         self.events.insert(event, state);
@@ -189,16 +196,18 @@ impl Streams {
     pub fn work_before(&self, event: Handle) -> Outcome<Clock> {
         match self.event(event)? {
             Event::After(clock) => Ok(clock.clone()),
-            Event::Captured(_) => Err("the event was captured".into()),
+            Event::Captured(..) => Err("the event was captured".into()),
         }
     }
 
     pub fn wait(&mut self, stream: Handle, event: Handle) -> Outcome {
         let index = self.index(stream)?;
         match (self.event(event)?, self.all[index].capture) {
-            (&Event::Captured(capture), own) => {
+            (&Event::Captured(capture, ref before), own) => {
                 require(self.captures.contains_key(&capture), "the event's capture has ended")?;
                 require(own.is_none_or(|own| own == capture), "two captures would merge")?;
+                let before = before.clone();
+                self.all[index].captured.extend(before);
                 self.all[index].capture = Some(capture);
             }
             (Event::After(_), Some(_)) => return Err("a capture waits for work outside it".into()),
@@ -237,11 +246,14 @@ impl Streams {
         let index = self.index(stream)?;
         let id = self.all[index].capture.ok_or("the stream is not capturing")?;
         require(self.captures[&id].origin == index, "the capture began on another stream")?;
-        self.all
-            .iter_mut()
-            .filter(|stream| stream.capture == Some(id))
-            .for_each(|stream| stream.capture = None);
-        let capture = self.captures.remove(&id).filter(|capture| !capture.is_void);
-        capture.map(|capture| capture.work).ok_or(Refusal::Code(CAPTURE_INVALIDATED))
+        let joined = self.all[index].captured.len();
+        for stream in self.all.iter_mut().filter(|stream| stream.capture == Some(id)) {
+            (stream.capture, stream.captured) = Default::default();
+        }
+        match self.captures.remove(&id).unwrap() {
+            Capture { is_void: true, .. } => Err(Refusal::Code(CAPTURE_INVALIDATED)),
+            Capture { work, .. } if work.len() > joined => Err(Refusal::Code(CAPTURE_UNJOINED)),
+            Capture { work, .. } => Ok(work),
+        }
     }
 }

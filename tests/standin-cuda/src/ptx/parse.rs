@@ -128,6 +128,12 @@ fn operation(opcode: &str) -> Option<Operation> {
             |a, _, _| float16::widen(a as u16).to_bits().into()
         }
         ["cvt", "rn", "f16", "f32"] => |a, _, _| float16::narrow(float(a)).into(),
+        ["cvt", "f64", "f32"] => {
+            result = "f64";
+            |a, _, _| f64::from(float(a)).to_bits()
+        }
+        ["cvt", "rn", "f32", "f64"] => |a, _, _| (f64::from_bits(a) as f32).to_bits().into(),
+        ["div", "rn", "f64"] => |a, b, _| (f64::from_bits(a) / f64::from_bits(b)).to_bits(),
         ["add", "rn", "f32"] => |a, b, _| (float(a) + float(b)).to_bits().into(),
         ["mul", "rn", "f32"] => |a, b, _| (float(a) * float(b)).to_bits().into(),
         ["add", "s32" | "s64"] => |a, b, _| a.wrapping_add(b),
@@ -145,6 +151,7 @@ fn operation(opcode: &str) -> Option<Operation> {
         ["bfe", "u32"] => |a, start, len| a >> start & ((1 << len) - 1),
         ["selp", _] => |a, b, choice| if choice != 0 { a } else { b },
         ["setp", "eq", "s64" | "u64"] => |a, b, _| (a == b).into(),
+        ["setp", "ne", "s32"] => |a, b, _| (a as u32 != b as u32).into(),
         ["setp", "lt", "u32" | "u64"] => |a, b, _| (a < b).into(),
         ["setp", "gt", "u32" | "u64"] => |a, b, _| (a > b).into(),
         ["setp", "ge", "u32" | "u64"] => |a, b, _| (a >= b).into(),
