@@ -108,6 +108,11 @@ impl<D: Driver> Block<D> {
         self.place.map_or(Ok(()), |at| self.allocator.lock().record_use(at.span, stream, access))
     }
 
+    #[cfg(feature = "cuda")]
+    pub(crate) fn is_kept_by_graph(&self) -> bool {
+        self.place.is_some_and(|at| self.allocator.lock().is_kept_by_graph(at.span))
+    }
+
     /// The allocator that this block came from.
     ///
     /// ```

@@ -65,7 +65,7 @@ pub trait Block: Clone + Send + Sync {
     /// Where it starts, in its device's address space.
     fn address(&self) -> u64;
 
-    /// Whether [`Backend::allocate_block`] made it, rather than a `Vec` or a file.
+    /// Whether [`Backend::allocate_block`] made it, rather than a `Vec` or a file, and no graph uses it.
     fn is_native(&self) -> bool {
         true
     }
@@ -138,26 +138,17 @@ pub unsafe trait Backend {
     /// See the trait. It reads the target.
     unsafe fn scale<T: Number>(&self, target: Operand<'_, Self::Block>, factor: T) -> Result<()>;
 
-    /// `target /= divisor`. A memory that cannot divide multiplies by the reciprocal, and may be off in the
-    /// last bit.
+    /// `target /= divisor`, in double precision.
     ///
     /// # Safety
     /// See the trait. It reads the target.
-    unsafe fn divide<T: Number>(&self, target: Operand<'_, Self::Block>, divisor: f64) -> Result<()> {
-        // SAFETY: the caller's contract.
-        unsafe { self.scale::<T>(target, divisor.recip().cast()) }
-    }
+    unsafe fn divide<T: Number>(&self, target: Operand<'_, Self::Block>, divisor: f64) -> Result<()>;
 
     /// Whether no element is infinite or NaN. On a device it waits for the elements.
     ///
     /// # Safety
     /// See the trait.
-    unsafe fn all_finite<T: Element>(&self, _source: Operand<'_, Self::Block>) -> Result<bool> {
-        Err(crate::Error::Unavailable(format!(
-            "cannot inspect the elements of a tensor on {}",
-            self.device()
-        )))
-    }
+    unsafe fn all_finite<T: Element>(&self, source: Operand<'_, Self::Block>) -> Result<bool>;
 
     /// `target += factor * source`, from `U` into `T`. If asked to `check`, and it can tell without waiting,
     /// returns whether all of `source` was finite.
@@ -225,6 +216,11 @@ macro_rules! budgeted_memory {
                 unsafe fn scale<T: Number>(&self, target: Operand<'_, Self::Block>, factor: T) -> Result<()> {
                     // SAFETY: the caller's contract.
                     unsafe { Backend::scale(self.inner(), target, factor) }
+                }
+
+                unsafe fn divide<T: Number>(&self, target: Operand<'_, Self::Block>, by: f64) -> Result<()> {
+                    // SAFETY: the caller's contract.
+                    unsafe { Backend::divide::<T>(self.inner(), target, by) }
                 }
 
                 unsafe fn all_finite<T: Element>(&self, source: Operand<'_, Self::Block>) -> Result<bool> {

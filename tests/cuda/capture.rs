@@ -2,10 +2,11 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use tensorheap::Error;
+use tensorheap::device::cuda::Capture;
 use tensorheap::tensor::Tensor;
+use tensorheap::{Error, Result};
 
-use crate::rig::{BIG, MIB, assert_marked, mark, marked, on_device, sample};
+use crate::rig::{BIG, MIB, assert_marked, launch, mark, marked, on_device, sample};
 
 #[test]
 fn replay_finds_its_addresses_intact_after_frees_during_and_after_the_capture() {
@@ -27,7 +28,7 @@ fn replay_finds_its_addresses_intact_after_frees_during_and_after_the_capture() 
 
         let squatters = [marked(&stream, BIG, 4)?, marked(&stream, 512, 4)?, marked(&other, 512, 4)?];
         for on in [&stream, &other] {
-            graph.launch(on)?;
+            launch(&graph, on)?;
             assert_marked(&stream, &output, 1)?;
         }
         squatters.iter().try_for_each(|buffer| assert_marked(&other, buffer, 4))?;
@@ -45,7 +46,7 @@ fn a_dropped_graph_keeps_its_memory_until_its_launch_has_run() {
         drop(input);
         assert!(matches!(stream.alloc::<u8>(BIG), Err(Error::OutOfMemory(_))));
         rig.stall(other.cudarc());
-        graph.launch(&other)?;
+        launch(&graph, &other)?;
         drop(graph);
         assert_marked(&stream, &marked(&stream, BIG, 2)?, 2)?;
         assert_marked(&other, &output, 1)
@@ -61,7 +62,7 @@ fn a_launch_waits_for_new_input_from_another_stream() {
         for step in 0..3 {
             rig.stall(loader.cudarc());
             mark(loader.cudarc(), &mut input, step)?;
-            graph.launch(&stream)?;
+            launch(&graph, &stream)?;
             assert_marked(&stream, &output, step)?;
         }
         Ok(())
@@ -80,7 +81,7 @@ fn forked_streams_are_captured_too() {
         })?;
         drop(input);
         let _squatter = marked(&main, 1024, 2)?;
-        graph.launch(&main)?;
+        launch(&graph, &main)?;
         assert_marked(&side, &output, 1)
     });
 }
@@ -92,7 +93,7 @@ fn tensor_operations_are_captured_and_not_run() {
         let mut sum = Tensor::<f32, _>::try_zeros_in(&[5], stream.clone())?;
         let (graph, ()) = stream.capture(|_| sum.add(&Tensor::try_full_in(&[5], 2.0f32, stream.clone())?))?;
         assert_eq!(sum.to_host()?.as_slice()?, [0.0; 5]);
-        (0..3).try_for_each(|_| graph.launch(&stream))?;
+        (0..3).try_for_each(|_| launch(&graph, &stream))?;
         assert_eq!(sum.to_host()?.as_slice()?, [6.0; 5]);
         Ok(())
     });
@@ -108,10 +109,27 @@ fn an_error_or_a_panic_abandons_the_capture() {
         assert!(matches!(stream.capture(upload), Err(Error::InvalidArgument(_))));
         assert!(stream.capture(|_| stream.capture(|_| Ok(()))).is_err());
         assert!(rig.cuda.default_stream().capture(|_| Ok(())).is_err());
+        let (graph, ()) = stream.capture(|_| Ok(()))?;
+        assert!(matches!(stream.capture(|_| launch(&graph, &stream)), Err(Error::InvalidArgument(_))));
         let panics = || stream.capture::<()>(|_| panic!("with {:?}", stream.alloc_zeros::<u8>(9)));
         assert!(catch_unwind(AssertUnwindSafe(panics)).is_err());
 
         assert_eq!(rig.cuda.stats().allocated_bytes, 0);
         assert_marked(&stream, &marked(&stream, 1024, 1)?, 1)
+    });
+}
+
+#[test]
+fn a_panic_frees_forked_streams_too() {
+    on_device(|rig| {
+        let [main, side] = rig.streams();
+        let input = marked(&main, 1024, 1)?;
+        let body = |capture: &mut Capture| -> Result<()> {
+            capture.fork(&side)?;
+            panic!("with {:?}", sample(&side, &input))
+        };
+        assert!(catch_unwind(AssertUnwindSafe(|| main.capture(body))).is_err());
+        assert_eq!(rig.cuda.stats().requested_bytes, 1024);
+        assert_marked(&main, &sample(&side, &input)?, 1)
     });
 }

@@ -6,12 +6,13 @@ use cudarc::cublas::sys::cublasOperation_t::CUBLAS_OP_N;
 use cudarc::cublas::{CudaBlas, Gemm, GemmConfig};
 use cudarc::driver::{CudaContext, LaunchConfig, PushKernelArg};
 use cudarc::nvrtc::Ptx;
+use standin_cuda::is_real;
 use tensorheap::Error;
 use tensorheap::device::DeviceOptions;
 use tensorheap::device::cuda::Cuda;
 use tensorheap::tensor::Tensor;
 
-use crate::rig::{BIG, MIB, assert_marked, is_own_process, is_real, mark, marked, on_device, with_pages};
+use crate::rig::{BIG, MIB, assert_marked, is_own_process, mark, marked, on_device, with_pages};
 
 #[test]
 fn no_driver_or_device_is_a_clear_error() {

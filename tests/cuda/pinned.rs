@@ -9,7 +9,7 @@ fn a_round_trip_does_not_block_until_it_is_waited_for() {
     with_pages(|rig| {
         let [up, down] = rig.streams();
         let (mut from, to) = (rig.cuda.alloc_pinned::<u32>(1000)?, rig.cuda.alloc_pinned(1000)?);
-        from.iter_mut().zip(0..).for_each(|(slot, value)| *slot = value);
+        from.fill_with(|index| index as u32);
         let mut buffer = up.alloc(1000)?;
         let upload = up.upload(from, &mut buffer)?;
         let download = down.download(&buffer, to)?;
@@ -17,7 +17,7 @@ fn a_round_trip_does_not_block_until_it_is_waited_for() {
             assert!(!upload.is_done()? && !download.is_done()?);
         }
         drop(buffer);
-        assert!(download.wait()?.iter().copied().eq(0..1000));
+        assert!(download.wait()?.iter().eq(0..1000));
         assert!(upload.is_done()?);
         Ok(())
     });
@@ -28,10 +28,10 @@ fn a_dropped_transfer_keeps_its_bytes_until_the_copy_is_done() {
     with_pages(|rig| {
         let [stream] = rig.streams();
         let (mut first, mut buffer) = (rig.cuda.alloc_pinned::<u8>(5000)?, stream.alloc(5000)?);
-        first.fill(1);
+        first.fill_with(|_| 1);
         rig.stall(stream.cudarc());
         drop(stream.upload(first, &mut buffer)?);
-        rig.cuda.alloc_pinned::<u8>(5000)?.fill(2);
+        rig.cuda.alloc_pinned::<u8>(5000)?.copy_from_slice(&[2; 5000])?;
         rig.cuda.empty_cache()?;
         assert_eq!(stream.cudarc().clone_dtoh(&buffer)?, [1; 5000]);
         Ok(())

@@ -6,24 +6,16 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use cudarc::driver::{CudaStream, result};
-use standin_cuda::{Gpu, Spec};
+use standin_cuda::{Gpu, Spec, is_real};
 use tensorheap::Result;
 use tensorheap::device::DeviceOptions;
-use tensorheap::device::cuda::{Buffer, Cuda, Stream};
+use tensorheap::device::cuda::{Buffer, Cuda, Graph, Stream};
 
 pub const MIB: usize = 1 << 20;
 /// Larger than what the cache would rather grow by than make one stream wait for another.
 pub const BIG: usize = 32 * MIB;
 /// How much of each end of a buffer is written and checked.
 const EDGE: usize = 256;
-
-pub fn is_real() -> bool {
-    match std::env::var("TENSORHEAP_GPU") {
-        Ok(choice) if choice == "real" => true,
-        Ok(choice) => panic!("TENSORHEAP_GPU may only be \"real\", not {choice:?}"),
-        Err(_) => false,
-    }
-}
 
 /// A stand-in device.
 pub fn plug(spec: Spec) -> Gpu {
@@ -86,6 +78,11 @@ impl Rig<'_> {
                 .unwrap();
         }
     }
+}
+
+pub fn launch(graph: &Graph, stream: &Stream) -> Result<()> {
+    // SAFETY: the tests capture only work on our own memory, from one thread.
+    unsafe { graph.launch(stream) }
 }
 
 /// A buffer with `value` at both ends.

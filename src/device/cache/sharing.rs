@@ -102,6 +102,12 @@ impl<D: Driver> Cache<D> {
         Ok(())
     }
 
+    /// For a block that has not been dropped.
+    #[cfg(feature = "cuda")]
+    pub fn is_kept_by_graph(&self, id: SpanId) -> bool {
+        self.spans[id].sharing.as_ref().is_some_and(|sharing| sharing.holders > 1)
+    }
+
     pub fn add_graph(&mut self) -> GraphId {
         self.graphs.made += 1;
         GraphId(self.graphs.made)

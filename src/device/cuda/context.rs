@@ -39,19 +39,21 @@ impl Context {
 
     /// Makes one driver call with this context current, and restores the thread's own.
     pub fn run(&self, name: &'static str, call: impl FnOnce() -> CUresult) -> Result<()> {
-        let (ours, mut theirs) = (self.0.cu_ctx(), std::ptr::null_mut());
-        // SAFETY: `theirs` is a place for a context.
-        unsafe { sys::cuCtxGetCurrent(&mut theirs) }.result().map_err(failed("cuCtxGetCurrent"))?;
+        let (ours, theirs) = (self.0.cu_ctx(), current()?);
         if theirs != ours {
             // SAFETY: `self` keeps the context alive.
             unsafe { sys::cuCtxSetCurrent(ours) }.result().map_err(failed("cuCtxSetCurrent"))?;
         }
-        let status = call();
+        let status = relaxed(call);
         if theirs != ours && !theirs.is_null() {
             // SAFETY: it was current a moment ago. The call has had its effect, so a failure here is not its.
             let _ = unsafe { sys::cuCtxSetCurrent(theirs) };
         }
         status.result().map_err(failed(name))
+    }
+
+    pub fn is_current(&self) -> bool {
+        current().is_ok_and(|current| current == self.0.cu_ctx())
     }
 
     pub fn attribute(&self, which: sys::CUdevice_attribute) -> Result<i32> {
@@ -86,6 +88,26 @@ impl Context {
         event.record(other)?;
         event.hold_back(waiter)
     }
+}
+
+fn current() -> Result<sys::CUcontext> {
+    let mut context = std::ptr::null_mut();
+    // SAFETY: `context` is a place for the answer.
+    unsafe { sys::cuCtxGetCurrent(&mut context) }.result().map_err(failed("cuCtxGetCurrent"))?;
+    Ok(context)
+}
+
+/// Outside the relaxed mode, a memory call or a query would fail during any other library's capture, and void it.
+fn relaxed(call: impl FnOnce() -> CUresult) -> CUresult {
+    let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+    // SAFETY: `mode` is a valid mode, and a place for the thread's.
+    let mut exchange = || unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) }.result().is_ok();
+    let is_exchanged = exchange();
+    let status = call();
+    if is_exchanged {
+        exchange();
+    }
+    status
 }
 
 /// cudarc panics if it finds no library, or no function in it, so we look first.

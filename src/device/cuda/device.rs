@@ -9,7 +9,7 @@ use cudarc::driver::{CudaContext, CudaStream};
 use super::context::{Context, failed};
 use super::driver::CudaDriver;
 use super::kernels::Kernels;
-use super::pinned::PinnedCache;
+use super::pinned_cache::PinnedCache;
 use super::stream::{Lane, Stream, is_default};
 use crate::device::{CachingAllocator, DeviceOptions, DeviceStats, Snapshot};
 use crate::sync::lock;

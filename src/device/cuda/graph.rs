@@ -34,7 +34,8 @@ impl Stream {
     ///     Ok(output)
     /// })?;
     /// stream.cudarc().memcpy_htod(&[1.0, 2.0], &mut input)?;
-    /// graph.launch(&stream)?;
+    /// // SAFETY: the graph uses only our buffers.
+    /// unsafe { graph.launch(&stream) }?;
     /// assert_eq!(stream.cudarc().clone_dtoh(&output)?, [1.0, 2.0]);
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
@@ -42,21 +43,22 @@ impl Stream {
         self.check_capturable()?;
         // Loading may wait for the whole device, which would void the capture.
         self.cuda().kernels()?;
-        let memory = self.lane().core.begin_capture()?;
+        let mut capture = Capture { memory: self.lane().core.begin_capture()?, streams: Scope(Vec::new()) };
+        capture.streams.add(self);
         // Relaxed, because any thread may need the driver's memory calls meanwhile.
         let relaxed = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the stream is alive.
-        unsafe { call!(self.context(), cuStreamBeginCapture_v2(self.cudarc().cu_stream(), relaxed)) }?;
-        self.lane().in_scope.store(true, Ordering::Release);
-        let mut capture = Capture { streams: Scope(vec![self.clone()]), memory };
+        unsafe { call!(self.context(), cuStreamBeginCapture_v2(self.handle(), relaxed)) }?;
         let result = body(&mut capture)?;
+        // Not always `self`: nested bodies can swap their scopes.
+        let origin = capture.streams.0[0].clone();
         let executable = capture.streams.end(|graph| {
             let mut executable = ptr::null_mut();
             // SAFETY: the graph is alive, and `executable` is a place for the answer.
-            unsafe { call!(self.context(), cuGraphInstantiateWithFlags(&mut executable, graph, 0)) }?;
+            unsafe { call!(origin.context(), cuGraphInstantiateWithFlags(&mut executable, graph, 0)) }?;
             Ok(executable)
         })?;
-        Ok((Graph { executable, memory: capture.memory.finish(), origin: self.clone() }, result))
+        Ok((Graph { executable, memory: capture.memory.finish(), origin }, result))
     }
 
     fn check_capturable(&self) -> Result<()> {
@@ -104,27 +106,36 @@ impl Capture {
     pub fn fork(&mut self, stream: &Stream) -> Result<()> {
         stream.check_capturable()?;
         self.memory.join(&stream.lane().core)?;
-        let origin = &self.streams.0[0];
-        origin.context().order(stream.cudarc(), origin.cudarc())?;
-        stream.lane().in_scope.store(true, Ordering::Release);
-        self.streams.0.push(stream.clone());
-        Ok(())
+        self.streams.add(stream);
+        stream.context().order(stream.cudarc(), self.streams.0[0].cudarc())
     }
 }
 
-/// The streams that the driver is capturing, the origin first.
+/// The streams that the allocator takes to be captured, the origin first. The driver may have refused some.
 #[derive(Debug)]
 struct Scope(Vec<Stream>);
 
 impl Scope {
+    fn add(&mut self, stream: &Stream) {
+        stream.lane().in_scope.store(true, Ordering::Release);
+        self.0.push(stream.clone());
+    }
+
     /// Ends the capture whatever fails, and lends its graph to `take`.
     fn end<R>(&mut self, take: impl FnOnce(sys::CUgraph) -> Result<R>) -> Result<R> {
         let streams = std::mem::take(&mut self.0);
         let (origin, context) = (streams[0].cudarc(), streams[0].context());
-        let joined = streams[1..].iter().try_for_each(|branch| context.order(origin, branch.cudarc()));
+        // If in doubt, try: the driver refuses what is wrong.
+        let is_captured = |stream: &Stream| context.is_capturing(stream.cudarc()).unwrap_or(true);
+        let mut branches = streams[1..].iter().filter(|branch| is_captured(branch));
+        let joined = branches.try_for_each(|branch| context.order(origin, branch.cudarc()));
         let mut graph = ptr::null_mut();
-        // SAFETY: the stream is alive, and `graph` is a place for the answer.
-        let ended = unsafe { call!(context, cuStreamEndCapture(origin.cu_stream(), &mut graph)) };
+        let ended = if is_captured(&streams[0]) {
+            // SAFETY: the stream is alive, and `graph` is a place for the answer.
+            unsafe { call!(context, cuStreamEndCapture(origin.cu_stream(), &mut graph)) }
+        } else {
+            Err(Error::InvalidArgument("the capture was ended inside `Stream::capture`".into()))
+        };
         streams.iter().for_each(|stream| stream.lane().in_scope.store(false, Ordering::Release));
         let result = joined.and(ended).and_then(|()| take(graph));
         if !graph.is_null() {
@@ -170,20 +181,30 @@ impl Graph {
     ///
     /// # Errors
     ///
-    /// If the stream is another device's, or the driver fails.
+    /// If the stream is another device's or is being captured, or the driver fails.
+    ///
+    /// # Safety
+    ///
+    /// The graph keeps only this allocator's buffers and tensors. Whatever else the work uses must be valid, and
+    /// free of other use, until the launch has finished: host slices given to cudarc's copies, cudarc's own
+    /// memory, modules, and cuBLAS handles. No other thread may have queued work on the streams during the
+    /// capture, or use a buffer that the graph writes during this call.
     ///
     /// ```
     /// # if !standin_cuda::load() { return Ok(()); }
     /// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
     /// let (graph, zeros) = stream.capture(|_| stream.alloc_zeros::<u8>(2))?;
-    /// graph.launch(&stream.cuda().default_stream())?;
+    /// // SAFETY: the graph uses only our buffers.
+    /// unsafe { graph.launch(&stream.cuda().default_stream()) }?;
     /// assert_eq!(stream.cudarc().clone_dtoh(&zeros)?, [0, 0]);
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
-    pub fn launch(&self, stream: &Stream) -> Result<()> {
+    pub unsafe fn launch(&self, stream: &Stream) -> Result<()> {
+        stream.refuse_capture("the launch of a graph")?;
         stream.lane().check_capture(stream.context())?;
         self.memory.record_launch(&stream.lane().core)?;
-        // SAFETY: the graph and the stream are alive, and the use of its memory is announced.
+        // SAFETY: the graph and the stream are alive, and the use of our memory is announced. The rest is the
+        // caller's.
         unsafe { call!(stream.context(), cuGraphLaunch(self.executable, stream.handle())) }
     }
 }

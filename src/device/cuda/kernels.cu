@@ -87,6 +87,12 @@ BY_FLOAT(f32)
 BY_FLOAT(f16)
 BY_FLOAT(bf16)
 
+// In double precision, as on the host: the divisor is a total weight, which need not fit a float.
+KERNEL(divide_f32, f32, f32, y[i] = __double2float_rn(__ddiv_rn(y[i], __longlong_as_double(a))))
+
+// Here `y` is one flag. All who write it write the same.
+KERNEL(flag_not_finite_f32, u32, u32, if ((x[j] & 0x7f800000) == 0x7f800000) *y = 1)
+
 #define CAST(X, Y) KERNEL(cast_##X##_##Y, Y, X, narrow(y[i], widen(x[j])))
 CAST(f32, f16)
 CAST(f32, bf16)

@@ -24,13 +24,15 @@ mod driver;
 mod graph;
 mod kernels;
 mod pinned;
+mod pinned_cache;
 mod stream;
 mod transfer;
 
 pub use buffer::{Buffer, KernelArg, Slice, SliceMut};
 pub use device::Cuda;
 pub use graph::{Capture, Graph};
-pub use pinned::{Pinned, PinnedStats};
+pub use pinned::Pinned;
+pub use pinned_cache::PinnedStats;
 pub use stream::Stream;
 pub use transfer::Transfer;
 

@@ -1,258 +1,161 @@
-//! A cache of page-locked host memory, which is slow to get and the only kind that copies can overlap with.
+//! Typed page-locked host memory.
 
-use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
 use std::marker::PhantomData;
-use std::ops::{Deref, DerefMut};
-use std::ptr::{self, NonNull};
-use std::sync::Mutex;
 
 use bytemuck::Pod;
-use cudarc::driver::sys;
 
-use super::context::{Context, Event, call, or_exhausted, or_shut_down};
-use super::{Cuda, bytes_of};
-use crate::sync::lock;
-use crate::{Error, OutOfMemory, Result};
+use super::Cuda;
+use super::pinned_cache::HostBlock;
+use crate::{Error, Result};
 
-/// The driver locks whole pages, so smaller blocks would save nothing.
-const SMALLEST_BYTES: usize = 4096;
-/// More classes waste less of each block (here under a quarter), and reuse blocks less often.
-const CLASSES_PER_DOUBLING: usize = 4;
-/// A request waits for a copy rather than pin more, once two or more dropped buffers of its size have queued
-/// copies and hold this much. More lets the host run further ahead of the device.
-const MAX_BUSY_BYTES: usize = 256 << 20;
-
-fn size_class(bytes: usize) -> usize {
-    let bytes = bytes.max(SMALLEST_BYTES);
-    bytes.next_multiple_of((1 << bytes.ilog2()) / CLASSES_PER_DOUBLING)
-}
-
-/// Initialised, page-locked bytes. Dropping it leaks them.
-#[derive(Debug)]
-pub(super) struct HostBlock {
-    start: NonNull<u8>,
-    bytes: usize,
-    /// The copy that may still be using it.
-    pub busy_until: Option<Event>,
-}
-
-// SAFETY: it owns its bytes, as a `Box` does.
-unsafe impl Send for HostBlock {}
-// SAFETY: likewise.
-unsafe impl Sync for HostBlock {}
-
-impl HostBlock {
-    pub fn is_idle(&self) -> Result<bool> {
-        self.busy_until.as_ref().map_or(Ok(true), Event::is_complete)
-    }
-
-    pub fn wait(&mut self) -> Result<()> {
-        self.busy_until.as_ref().map_or(Ok(()), Event::wait)?;
-        self.busy_until = None;
-        Ok(())
-    }
-}
-
-/// The figures of a device's pinned host memory.
-///
-/// ```
-/// # if !standin_cuda::load() { return Ok(()); }
-/// # let cuda = tensorheap::device::cuda::Cuda::new(0)?;
-/// drop(cuda.alloc_pinned::<u8>(1 << 20)?);
-/// assert_eq!(cuda.pinned_stats().cached_bytes, 1 << 20);
-/// # Ok::<(), tensorheap::Error>(())
-/// ```
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct PinnedStats {
-    /// Held from the driver.
-    pub reserved_bytes: usize,
-    /// The part of that whose buffers were dropped.
-    pub cached_bytes: usize,
-}
-
-#[derive(Default)]
-struct Shelves {
-    /// By size, the longest dropped first.
-    free: BTreeMap<usize, VecDeque<HostBlock>>,
-    stats: PinnedStats,
-}
-
-impl Shelves {
-    fn take(&mut self, bytes: usize, index: usize) -> Option<HostBlock> {
-        let block = self.free.get_mut(&bytes)?.remove(index)?;
-        self.stats.cached_bytes -= bytes;
-        Some(block)
-    }
-
-    /// An idle block, or else a busy one if it is time to wait.
-    fn choose(&mut self, bytes: usize) -> Result<Option<HostBlock>> {
-        let Some(shelf) = self.free.get(&bytes) else { return Ok(None) };
-        for (index, block) in shelf.iter().enumerate() {
-            if block.is_idle()? {
-                return Ok(self.take(bytes, index));
-            }
-        }
-        let is_far_ahead = shelf.len() >= 2 && shelf.len() * bytes >= MAX_BUSY_BYTES;
-        Ok(if is_far_ahead { self.take(bytes, 0) } else { None })
-    }
-
-    fn take_any(&mut self) -> Option<HostBlock> {
-        self.free.retain(|_, shelf| !shelf.is_empty());
-        self.take(*self.free.first_key_value()?.0, 0)
-    }
-}
-
-/// The lock is never held while waiting, pinning or unpinning.
-pub(super) struct PinnedCache {
-    shelves: Mutex<Shelves>,
-    context: Context,
-}
-
-impl PinnedCache {
-    pub fn new(context: Context) -> Self {
-        Self { shelves: Mutex::default(), context }
-    }
-
-    fn get(&self, requested: usize) -> Result<HostBlock> {
-        let bytes = size_class(requested);
-        let Some(mut block) = lock(&self.shelves).choose(bytes)? else {
-            return self.pin(bytes).or_else(|error| match error {
-                Error::OutOfMemory(_) => self.empty().and_then(|()| self.pin(bytes)),
-                error => Err(error),
-            });
-        };
-        match block.wait() {
-            Ok(()) => Ok(block),
-            Err(error) => {
-                self.put(block);
-                Err(error)
-            }
-        }
-    }
-
-    fn pin(&self, bytes: usize) -> Result<HostBlock> {
-        let mut start = ptr::null_mut();
-        // SAFETY: `start` is a place for the answer.
-        or_exhausted(unsafe {
-            call!(self.context, cuMemHostAlloc(&mut start, bytes, sys::CU_MEMHOSTALLOC_PORTABLE))
-        })?;
-        let start = NonNull::new(start.cast::<u8>()).ok_or_else(OutOfMemory::default)?;
-        // SAFETY: these are the bytes just allocated.
-        unsafe { start.write_bytes(0, bytes) };
-        lock(&self.shelves).stats.reserved_bytes += bytes;
-        Ok(HostBlock { start, bytes, busy_until: None })
-    }
-
-    fn put(&self, block: HostBlock) {
-        let mut shelves = lock(&self.shelves);
-        shelves.stats.cached_bytes += block.bytes;
-        shelves.free.entry(block.bytes).or_default().push_back(block);
-    }
-
-    pub fn empty(&self) -> Result<()> {
-        loop {
-            let Some(mut block) = lock(&self.shelves).take_any() else { return Ok(()) };
-            let start = block.start.as_ptr().cast();
-            // SAFETY: no buffer has the block, and its last copy has finished.
-            let unpin = |()| or_shut_down(unsafe { call!(self.context, cuMemFreeHost(start)) });
-            if let Err(error) = block.wait().and_then(unpin) {
-                self.put(block);
-                return Err(error);
-            }
-            lock(&self.shelves).stats.reserved_bytes -= block.bytes;
-        }
-    }
-}
-
-impl Drop for PinnedCache {
-    fn drop(&mut self) {
-        let _ = self.empty();
-    }
-}
-
-impl Cuda {
-    /// A page-locked host buffer of `len` elements, for [`Stream::upload`](super::Stream::upload) and
-    /// [`Stream::download`](super::Stream::download). Its values are stale.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::OutOfMemory`] if the driver can pin no more even with the cache emptied, or the driver's error.
-    ///
-    /// ```
-    /// # if !standin_cuda::load() { return Ok(()); }
-    /// # let cuda = tensorheap::device::cuda::Cuda::new(0)?;
-    /// assert_eq!(cuda.alloc_pinned::<f32>(1000)?.len(), 1000);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
-    pub fn alloc_pinned<T: Pod>(&self, len: usize) -> Result<Pinned<T>> {
-        const { assert!(align_of::<T>() <= 256, "pinned memory is aligned to 256 bytes") };
-        let requested = bytes_of::<T>(len)?;
-        let block = self.0.pinned.get(requested).map_err(|error| match error {
-            Error::OutOfMemory(_) => {
-                let PinnedStats { reserved_bytes, cached_bytes } = self.pinned_stats();
-                let (live, cached) = (Some(reserved_bytes - cached_bytes), Some(cached_bytes));
-                OutOfMemory { requested, live, cached, ..OutOfMemory::default() }.into()
-            }
-            error => error,
-        })?;
-        Ok(Pinned { block, len, cuda: self.clone(), elements: PhantomData })
-    }
-
-    /// The figures of this moment, for pinned host memory.
-    ///
-    /// ```
-    /// # if !standin_cuda::load() { return Ok(()); }
-    /// # let cuda = tensorheap::device::cuda::Cuda::new(0)?;
-    /// assert_eq!(cuda.pinned_stats().reserved_bytes, 0);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
-    pub fn pinned_stats(&self) -> PinnedStats {
-        lock(&self.0.pinned.shelves).stats
-    }
-}
-
-/// A slice in page-locked host memory, which returns to the cache on drop.
+/// Elements in page-locked host memory, which return to the cache on drop.
 ///
 /// Copy it with [`Stream::upload`](super::Stream::upload) and [`Stream::download`](super::Stream::download).
-/// cudarc's copies take any plain slice for pageable, and would return while the device still uses this one.
+/// It lends no slice to safe code: cudarc's copies take every slice for pageable, and would return while the
+/// device still used this one.
 ///
 /// ```
 /// # if !standin_cuda::load() { return Ok(()); }
 /// # let cuda = tensorheap::device::cuda::Cuda::new(0)?;
 /// let mut batch = cuda.alloc_pinned::<f32>(3)?;
-/// batch.copy_from_slice(&[1.0, 2.0, 3.0]);
-/// assert_eq!(batch[2], 3.0);
+/// batch.copy_from_slice(&[1.0, 2.0, 3.0])?;
+/// assert_eq!(batch.iter().sum::<f32>(), 6.0);
 /// # Ok::<(), tensorheap::Error>(())
 /// ```
 pub struct Pinned<T> {
     /// Busy only while a [`Transfer`](super::Transfer) has the buffer, and that never dereferences it.
     pub(super) block: HostBlock,
-    pub(super) len: usize,
+    len: usize,
     cuda: Cuda,
     elements: PhantomData<T>,
 }
 
 impl<T> Pinned<T> {
+    pub(super) fn new(block: HostBlock, len: usize, cuda: Cuda) -> Self {
+        Self { block, len, cuda, elements: PhantomData }
+    }
+
     pub(super) fn start(&self) -> *mut T {
         self.block.start.as_ptr().cast()
     }
-}
 
-impl<T> Deref for Pinned<T> {
-    type Target = [T];
+    pub(super) fn require_len(&self, len: usize) -> Result<()> {
+        if len != self.len {
+            return Err(Error::Shape(format!("the pinned buffer has {} elements, not {len}", self.len)));
+        }
+        Ok(())
+    }
 
-    fn deref(&self) -> &[T] {
-        // SAFETY: the block is ours, idle, initialised, aligned and large enough, and `T` is `Pod`.
-        unsafe { std::slice::from_raw_parts(self.start(), self.len) }
+    /// The number of elements.
+    ///
+    /// ```
+    /// # if !standin_cuda::load() { return Ok(()); }
+    /// # let cuda = tensorheap::device::cuda::Cuda::new(0)?;
+    /// assert_eq!(cuda.alloc_pinned::<u16>(5)?.len(), 5);
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it has no elements.
+    ///
+    /// ```
+    /// # if !standin_cuda::load() { return Ok(()); }
+    /// # let cuda = tensorheap::device::cuda::Cuda::new(0)?;
+    /// assert!(cuda.alloc_pinned::<u16>(0)?.is_empty());
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
     }
 }
 
-impl<T> DerefMut for Pinned<T> {
-    fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: as in `deref`, and the borrow is unique.
+impl<T: Pod> Pinned<T> {
+    /// The elements in place, say for a reader to fill.
+    ///
+    /// # Safety
+    ///
+    /// If the slice is given to a copy of cudarc's, that copy must finish before the slice is used again or
+    /// the borrow ends.
+    ///
+    /// ```
+    /// # if !standin_cuda::load() { return Ok(()); }
+    /// # let cuda = tensorheap::device::cuda::Cuda::new(0)?;
+    /// use std::io::Read;
+    /// let mut batch = cuda.alloc_pinned::<u8>(3)?;
+    /// // SAFETY: this reader queues no copy.
+    /// b"abc".as_slice().read_exact(unsafe { batch.as_mut_slice() }).unwrap();
+    /// assert_eq!(batch.to_vec(), b"abc");
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    pub unsafe fn as_mut_slice(&mut self) -> &mut [T] {
+        // SAFETY: as in `elements`, and the borrow is unique.
         unsafe { std::slice::from_raw_parts_mut(self.start(), self.len) }
+    }
+
+    fn elements(&self) -> &[T] {
+        // SAFETY: the block is ours, idle, initialised, aligned and large enough, and `T` is `Pod`.
+        unsafe { std::slice::from_raw_parts(self.start(), self.len) }
+    }
+
+    /// Overwrites all the elements.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Shape`] if the lengths differ.
+    ///
+    /// ```
+    /// # if !standin_cuda::load() { return Ok(()); }
+    /// # let cuda = tensorheap::device::cuda::Cuda::new(0)?;
+    /// assert!(cuda.alloc_pinned::<u8>(2)?.copy_from_slice(b"abc").is_err());
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    pub fn copy_from_slice(&mut self, values: &[T]) -> Result<()> {
+        self.require_len(values.len())?;
+        // SAFETY: the slice goes nowhere else.
+        unsafe { self.as_mut_slice() }.copy_from_slice(values);
+        Ok(())
+    }
+
+    /// Sets each element to `value(index)`.
+    ///
+    /// ```
+    /// # if !standin_cuda::load() { return Ok(()); }
+    /// # let cuda = tensorheap::device::cuda::Cuda::new(0)?;
+    /// let mut batch = cuda.alloc_pinned::<usize>(3)?;
+    /// batch.fill_with(|index| 2 * index);
+    /// assert_eq!(batch.to_vec(), [0, 2, 4]);
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    pub fn fill_with(&mut self, mut value: impl FnMut(usize) -> T) {
+        // SAFETY: the slice goes nowhere else.
+        unsafe { self.as_mut_slice() }.iter_mut().enumerate().for_each(|(index, slot)| *slot = value(index));
+    }
+
+    /// The values, in order.
+    ///
+    /// ```
+    /// # if !standin_cuda::load() { return Ok(()); }
+    /// # let cuda = tensorheap::device::cuda::Cuda::new(0)?;
+    /// assert_eq!(cuda.alloc_pinned::<f32>(3)?.iter().len(), 3);
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = T> + DoubleEndedIterator {
+        self.elements().iter().copied()
+    }
+
+    /// A copy in ordinary memory.
+    ///
+    /// ```
+    /// # if !standin_cuda::load() { return Ok(()); }
+    /// # let cuda = tensorheap::device::cuda::Cuda::new(0)?;
+    /// assert_eq!(cuda.alloc_pinned::<f32>(3)?.to_vec().len(), 3);
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    pub fn to_vec(&self) -> Vec<T> {
+        self.elements().to_vec()
     }
 }
 

@@ -1,5 +1,6 @@
 //! Streams, and announcing to the allocator what is queued on them.
 
+use std::cell::Cell;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -10,8 +11,8 @@ use cudarc::driver::{CudaStream, SyncOnDrop, sys};
 use super::context::{Context, call};
 use super::driver::{CudaDriver, unknown_capture};
 use super::{Block, Buffer, Cuda, bytes_of};
-use crate::Result;
 use crate::device::{self, Access, CachingAllocator};
+use crate::{Error, Result};
 
 /// `CU_STREAM_PER_THREAD`. The two handles below it both mean the legacy default stream.
 const PER_THREAD: usize = 2;
@@ -20,11 +21,18 @@ pub(super) fn is_default(stream: &CudaStream) -> bool {
     stream.cu_stream().addr() <= PER_THREAD
 }
 
+thread_local! {
+    /// cudarc's copy between devices tells its source the source's own stream, and then runs on the target's.
+    /// The only sign is that another context is current. This is the device of such a source, so that the
+    /// target, which is announced next, can have the host wait.
+    static PEER_SOURCE: Cell<Option<usize>> = const { Cell::new(None) };
+}
+
 /// One stream as the allocator and as cudarc know it.
 pub(super) struct Lane {
     pub core: device::Stream<CudaDriver>,
     pub raw: Arc<CudaStream>,
-    /// Whether it is in a capture that the allocator was told of.
+    /// Whether the allocator takes it to be in a capture.
     pub in_scope: AtomicBool,
 }
 
@@ -33,10 +41,17 @@ impl Lane {
         Arc::new(Self { core: allocator.add_stream(raw.clone()), raw, in_scope: AtomicBool::new(false) })
     }
 
-    /// Refuses a capture that was begun through cudarc: its graph would outlive the memory that it uses.
+    /// Refuses work unless the driver and the allocator agree on whether it will be captured. A graph begun
+    /// through cudarc would outlive its memory, and work that runs while it is taken for captured is unordered.
     pub fn check_capture(&self, context: &Context) -> Result<()> {
-        let is_known = is_default(&self.raw) || self.in_scope.load(Ordering::Acquire);
-        if is_known || !context.is_capturing(&self.raw)? { Ok(()) } else { Err(unknown_capture()) }
+        if is_default(&self.raw) {
+            return Ok(());
+        }
+        match (context.is_capturing(&self.raw)?, self.in_scope.load(Ordering::Acquire)) {
+            (true, false) => Err(unknown_capture()),
+            (false, true) => Err(Error::InvalidArgument("the stream has dropped out of its capture".into())),
+            _ => Ok(()),
+        }
     }
 
     fn announce(&self, context: &Context, block: &Block, access: Access) -> Result<()> {
@@ -73,7 +88,7 @@ impl Stream {
     ///
     /// # Errors
     ///
-    /// [`Error::OutOfMemory`](crate::Error::OutOfMemory) if it does not fit after every cached byte was put
+    /// [`Error::OutOfMemory`] if it does not fit after every cached byte was put
     /// to use or given back, or the driver's error. The allocator stays usable.
     ///
     /// ```
@@ -191,7 +206,11 @@ impl Stream {
             let _ = self.context().synchronize();
             false
         });
-        SyncOnDrop::Sync((!is_tracked).then_some(stream))
+        let device = self.cuda().context().ordinal();
+        let may_be_source = access == Access::Read && !self.context().is_current();
+        let source = PEER_SOURCE.replace(may_be_source.then_some(device));
+        let is_peer_target = access == Access::Write && source.is_some_and(|source| source != device);
+        SyncOnDrop::Sync((!is_tracked || is_peer_target).then_some(stream))
     }
 
     /// Orders `stream` after the work that it could race with. True if the allocator can follow it from there.
@@ -212,12 +231,10 @@ impl Stream {
         Ok(is_default(stream) && stream.context() == cuda.context())
     }
 
-    /// For work that a graph must not repeat, because it uses memory of the host.
-    pub(crate) fn refuse_capture(&self) -> Result<()> {
+    /// For work that a graph must not repeat, such as any that uses memory of the host.
+    pub(crate) fn refuse_capture(&self, work: &str) -> Result<()> {
         if self.context().is_capturing(self.cudarc())? {
-            return Err(crate::Error::InvalidArgument(
-                "a copy to or from the host cannot be captured".into(),
-            ));
+            return Err(Error::InvalidArgument(format!("{work} cannot be captured")));
         }
         Ok(())
     }

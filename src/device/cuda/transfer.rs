@@ -4,21 +4,21 @@ use cudarc::driver::{DevicePtr, DevicePtrMut};
 
 use super::context::{Event, call};
 use super::{Pinned, Stream};
-use crate::{Error, Result};
+use crate::Result;
 
 impl Stream {
     /// Queues a copy from the host to the device, and returns at once.
     ///
     /// # Errors
     ///
-    /// [`Error::Shape`] if the lengths differ, [`Error::InvalidArgument`] during a capture, or the driver's
-    /// error. `from` is then dropped.
+    /// [`Shape`](crate::Error::Shape) if the lengths differ, [`InvalidArgument`](crate::Error::InvalidArgument)
+    /// during a capture, or the driver's error. `from` is then dropped.
     ///
     /// ```
     /// # if !standin_cuda::load() { return Ok(()); }
     /// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
     /// let (mut batch, mut input) = (stream.cuda().alloc_pinned::<u8>(3)?, stream.alloc::<u8>(3)?);
-    /// batch.copy_from_slice(b"abc");
+    /// batch.copy_from_slice(b"abc")?;
     /// stream.upload(batch, &mut input)?; // Nobody gets the pinned bytes before the copy is done.
     /// assert_eq!(stream.cudarc().clone_dtoh(&input)?, b"abc");
     /// # Ok::<(), tensorheap::Error>(())
@@ -42,7 +42,7 @@ impl Stream {
     /// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
     /// let loss = stream.alloc_zeros::<f32>(1)?;
     /// let transfer = stream.download(&loss, stream.cuda().alloc_pinned(1)?)?;
-    /// assert_eq!(transfer.wait()?[0], 0.0);
+    /// assert_eq!(transfer.wait()?.to_vec(), [0.0]);
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
     pub fn download<T>(&self, from: &impl DevicePtr<T>, to: Pinned<T>) -> Result<Transfer<T>> {
@@ -59,12 +59,9 @@ impl Stream {
         device_len: usize,
         queue_copy: impl FnOnce(*mut T, usize) -> Result<()>,
     ) -> Result<Transfer<T>> {
-        if host.len != device_len {
-            let len = host.len;
-            return Err(Error::Shape(format!("the host has {len} elements and the device {device_len}")));
-        }
-        self.refuse_capture()?;
-        let bytes = size_of_val(&*host);
+        host.require_len(device_len)?;
+        self.refuse_capture("a transfer")?;
+        let bytes = host.len() * size_of::<T>();
         if bytes == 0 {
             return Ok(Transfer(host));
         }
@@ -90,7 +87,7 @@ impl Stream {
 /// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
 /// let (mut batch, mut input) = (stream.cuda().alloc_pinned::<f32>(100)?, stream.alloc(100)?);
 /// for step in 0..3 {
-///     batch.fill(step as f32);
+///     batch.fill_with(|_| step as f32);
 ///     batch = stream.upload(batch, &mut input)?.wait()?;
 /// }
 /// # Ok::<(), tensorheap::Error>(())
@@ -127,7 +124,7 @@ impl<T> Transfer<T> {
     /// # if !standin_cuda::load() { return Ok(()); }
     /// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
     /// let transfer = stream.download(&stream.alloc_zeros::<u8>(2)?, stream.cuda().alloc_pinned(2)?)?;
-    /// assert_eq!(*transfer.wait()?, [0, 0]);
+    /// assert_eq!(transfer.wait()?.to_vec(), [0, 0]);
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
     pub fn wait(mut self) -> Result<Pinned<T>> {

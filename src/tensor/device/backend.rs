@@ -6,7 +6,7 @@ use crate::device::Access;
 use crate::device::cuda::{Axis, Buffer, Stream, Walk, call};
 use crate::tensor::DType::{BF16, F16, F32};
 use crate::tensor::memory::budgeted_memory;
-use crate::tensor::{Backend, Block, DType, Device, Element, MAX_RANK, Memory, Number, Operand};
+use crate::tensor::{Backend, Block, DType, Device, Element, MAX_RANK, Memory, Number, Operand, Tensor};
 use crate::{Error, Result};
 
 const _: () = assert!(MAX_RANK <= Walk::MAX_RANK);
@@ -44,6 +44,11 @@ impl Block for DeviceBlock {
     fn address(&self) -> u64 {
         self.0.address()
     }
+
+    /// A pool must not hand out storage that a graph will go on using.
+    fn is_native(&self) -> bool {
+        !self.0.block().is_kept_by_graph()
+    }
 }
 
 pub(super) type Elements<'a> = Operand<'a, DeviceBlock>;
@@ -53,6 +58,15 @@ impl Elements<'_> {
     pub(super) fn announce<T>(&self, stream: &Stream, access: Access) -> Result<u64> {
         stream.announce(self.block.0.block(), access)?;
         Ok(self.block.address() + (self.geometry.offset() * size_of::<T>()) as u64)
+    }
+
+    /// # Safety
+    /// The kernel is for elements of `T`, as these are, and nobody else is using them.
+    unsafe fn update<T>(&self, stream: &Stream, kernel: &str, scalar: u64) -> Result<()> {
+        let Some(walk) = self.walk_with(self) else { return Ok(()) };
+        let y = self.announce::<T>(stream, Access::Write)?;
+        // SAFETY: the walk follows the geometry, and the rest is the caller's contract.
+        unsafe { stream.launch(kernel, y, y, scalar, &walk) }
     }
 
     fn walk_with(&self, source: &Self) -> Option<Walk> {
@@ -143,10 +157,30 @@ unsafe impl Backend for Stream {
             BF16 => "scale_bf16",
             other => return Err(no_kernel("scale", other, other)),
         };
-        let Some(walk) = target.walk_with(&target) else { return Ok(()) };
-        let y = target.announce::<T>(self, Access::Write)?;
         // SAFETY: see above.
-        unsafe { self.launch(kernel, y, y, scalar(factor.cast::<f32>()), &walk) }
+        unsafe { target.update::<T>(self, kernel, scalar(factor.cast::<f32>())) }
+    }
+
+    unsafe fn divide<T: Number>(&self, target: Elements<'_>, divisor: f64) -> Result<()> {
+        if T::DTYPE != F32 {
+            return Err(no_kernel("divide", T::DTYPE, T::DTYPE));
+        }
+        // SAFETY: see above.
+        unsafe { target.update::<T>(self, "divide_f32", scalar(divisor)) }
+    }
+
+    unsafe fn all_finite<T: Element>(&self, source: Elements<'_>) -> Result<bool> {
+        if T::DTYPE != F32 {
+            return Err(no_kernel("inspect", T::DTYPE, T::DTYPE));
+        }
+        let Some(walk) = source.walk_with(&source) else { return Ok(true) };
+        self.refuse_capture("looking for infinities")?;
+        let flag = Tensor::<u32, _>::try_zeros_in(&[], self.clone())?;
+        let (x, y) =
+            (source.announce::<T>(self, Access::Read)?, flag.operand().announce::<u32>(self, Access::Write)?);
+        // SAFETY: see above. Of `y`, this kernel writes only the first element.
+        unsafe { self.launch("flag_not_finite_f32", y, x, 0, &walk) }?;
+        Ok(flag.to_host()?.as_slice()? == [0])
     }
 
     unsafe fn add_scaled<T: Number, U: Element>(

@@ -153,7 +153,7 @@ impl<T: Element, M: DeviceMemory> Tensor<T, M> {
             return self.copy_from_host(&source.to_tensor()?.view());
         }
         let stream = self.stream();
-        stream.refuse_capture()?;
+        stream.refuse_capture("a copy from the host")?;
         if !self.is_contiguous() {
             return self.copy_from(&source.to_device(stream.clone())?);
         }
@@ -178,7 +178,7 @@ impl<T: Element, M: DeviceMemory> Tensor<T, M> {
             return Ok(());
         }
         let stream = self.stream();
-        stream.refuse_capture()?;
+        stream.refuse_capture("a copy to the host")?;
         if !self.is_contiguous() {
             // SAFETY: the packed copy is written whole, or dropped. The rest is the caller's.
             unsafe {
@@ -208,7 +208,7 @@ impl<T: Element + Pod, M: DeviceMemory> Tensor<T, M> {
     /// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
     /// let ones = Tensor::try_full_in(&[2], 1.0f32, stream.clone())?;
     /// let transfer = stream.download(&ones.as_device_slice()?, stream.cuda().alloc_pinned(2)?)?;
-    /// assert_eq!(*transfer.wait()?, [1.0, 1.0]);
+    /// assert_eq!(transfer.wait()?.to_vec(), [1.0, 1.0]);
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
     pub fn as_device_slice(&self) -> Result<Slice<'_, T>> {

@@ -5,7 +5,7 @@ use tensorheap::device::cuda::Cuda;
 use tensorheap::tensor::Tensor;
 use tensorheap::{Error, Result};
 
-use crate::rig::{MIB, assert_marked, assert_nothing_is_left, both_kinds, marked, plug, sample};
+use crate::rig::{MIB, assert_marked, assert_nothing_is_left, both_kinds, launch, marked, plug, sample};
 
 const UNKNOWN: u32 = 999;
 
@@ -20,11 +20,16 @@ fn job(cuda: &Cuda) -> Result<()> {
     assert_marked(&a, &joined, 4)?;
     drop((joined, seen_by_b, b));
 
+    let side = cuda.new_stream()?;
     let mut sum = Tensor::full(&[3], 1.0f32).to_device(a.clone())?;
-    let (graph, ()) = a.capture(|_| sum.scale(2.0))?;
-    graph.launch(&a)?;
+    let (graph, ()) = a.capture(|capture| {
+        sum.scale(2.0)?;
+        capture.fork(&side)?;
+        side.alloc_zeros::<u8>(9).map(drop)
+    })?;
+    launch(&graph, &a)?;
     assert_eq!(sum.to_host()?.as_slice()?, [2.0; 3]);
-    assert!(transfer.wait()?.iter().all(|&byte| byte == 1));
+    assert!(transfer.wait()?.iter().all(|byte| byte == 1));
     assert_marked(&a, &kept, 2)?;
     cuda.empty_cache()
 }
@@ -91,7 +96,7 @@ fn teardown_after_the_driver_has_shut_down_does_not_panic() -> Result<()> {
 
         gpu.deinitialize();
         assert!(matches!(a.alloc::<u8>(1 << 30), Err(Error::Driver { code: DEINITIALIZED, .. })));
-        assert!(tensor.to_host().is_err() && graph.launch(&b).is_err());
+        assert!(tensor.to_host().is_err() && launch(&graph, &b).is_err());
         drop((transfer, shared, graph, tensor, a, b));
         cuda.empty_cache()?;
         assert_eq!((cuda.stats().reserved_bytes, cuda.pinned_stats().reserved_bytes), (0, 0));

@@ -155,3 +155,24 @@ fn capture_rules_are_enforced() {
     bare.caught("forbids memory calls");
     bare.a.end_capture(flags).unwrap();
 }
+
+#[test]
+fn a_branch_must_be_joined() {
+    let mut bare = Bare::new();
+    bare.a.begin_capture(CU_STREAM_CAPTURE_MODE_RELAXED).unwrap();
+    bare.b.join(&bare.a).unwrap();
+    bare.b.memset_zeros(&mut bare.bytes).unwrap();
+    // SAFETY: the stream is alive.
+    let ended = unsafe { result::stream::end_capture(bare.a.cu_stream()) };
+    assert_eq!(ended.unwrap_err().0, sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_UNJOINED);
+}
+
+#[test]
+fn work_across_two_neighbouring_allocations_is_caught() {
+    let bare = Bare::new();
+    // SAFETY: the stand-in takes it back with the device.
+    let [first, second] = [(); 2].map(|()| unsafe { result::malloc_sync(PAGE) }.unwrap());
+    assert_eq!(first + PAGE as u64, second);
+    write(second - 4, &bare.a);
+    bare.caught("two allocations");
+}

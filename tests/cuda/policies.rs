@@ -1,0 +1,182 @@
+//! The pool, checkpointer, lazy value, aggregator and manager on device memory.
+
+#![cfg(feature = "policy")]
+
+use tensorheap::arena::Budget;
+use tensorheap::device::cuda::Stream;
+use tensorheap::half::{bf16, f16};
+use tensorheap::policy::{Aggregator, Checkpointer, Manager, Pool, PoolOptions};
+use tensorheap::tensor::{Element, Tensor};
+use tensorheap::{Error, Result};
+
+use crate::rig::{BIG, MIB, launch, on_device, with_pages};
+
+#[track_caller]
+fn assert_all(tensor: &Tensor<f32, Stream>, value: f32) -> Result<()> {
+    assert_eq!(tensor.to_host()?, Tensor::full(tensor.shape(), value));
+    Ok(())
+}
+
+#[test]
+fn a_warm_pool_leaves_the_allocator_alone_and_zeroes_on_the_device() {
+    on_device(|rig| {
+        let [stream] = rig.streams();
+        let pool = Pool::new_in(PoolOptions::new(), stream);
+        pool.get::<i64>(&[32])?.fill(-1)?;
+        let allocations = rig.cuda.stats().num_allocs;
+        assert_all(&*pool.zeros::<f32>(&[8, 8])?, 0.0)?;
+        assert_eq!((pool.stats().hits, rig.cuda.stats().num_allocs), (1, allocations));
+        assert_eq!((pool.clear(), rig.cuda.stats().allocated_bytes), (256, 0));
+        Ok(())
+    });
+}
+
+#[test]
+fn pooled_storage_is_reused_only_after_its_readers_on_other_streams() {
+    on_device(|rig| {
+        let [backward, optimiser] = rig.streams();
+        let pool = Pool::new_in(PoolOptions::new(), backward);
+        let mut sum = Tensor::<f32, _>::try_zeros_in(&[100], optimiser.clone())?;
+        for step in 1..=4 {
+            let mut gradient = pool.get::<f32>(&[100])?;
+            gradient.fill(step as f32)?;
+            rig.stall(optimiser.cudarc());
+            sum.add(&gradient)?;
+        }
+        assert_eq!(pool.stats().hits, 3);
+        assert_all(&sum, 10.0)
+    });
+}
+
+#[test]
+fn a_pool_does_not_hand_out_what_a_graph_uses() {
+    with_pages(|rig| {
+        let [stream] = rig.streams();
+        let pool = Pool::new_in(PoolOptions::new(), stream.clone());
+        drop(pool.get::<f32>(&[9])?);
+        let (graph, ()) = stream.capture(|_| pool.get::<f32>(&[9])?.fill(1.0))?;
+        let squatter = pool.zeros::<f32>(&[9])?;
+        launch(&graph, &stream)?;
+        assert_all(&squatter, 0.0)
+    });
+}
+
+#[test]
+fn a_pool_gives_way_when_the_device_is_full() {
+    on_device(|rig| {
+        let [stream] = rig.streams();
+        rig.cuda.set_cap(Some(BIG + 4 * MIB))?;
+        let pool = Pool::new_in(PoolOptions::new(), stream);
+        drop(pool.get::<u8>(&[BIG])?);
+        let _held = pool.get::<u8>(&[BIG - MIB])?;
+        assert_eq!(pool.stats().pooled_bytes, 0);
+        assert!(matches!(pool.get::<u8>(&[BIG]), Err(Error::OutOfMemory(_))));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_checkpointer_recomputes_across_streams_while_their_work_is_queued() {
+    on_device(|rig| {
+        let streams = rig.streams::<2>();
+        let checkpoints = Checkpointer::with_budget(Budget::new(3 * 512));
+        checkpoints.store("0", Tensor::try_full_in(&[128], 1.0f32, streams[0].clone())?, 1.0)?;
+        rig.stall(streams[1].cudarc());
+        for layer in 1..10 {
+            let stream = streams[layer % 2].clone();
+            checkpoints.compute(&layer.to_string(), &[&(layer - 1).to_string()], 1.0, move |run| {
+                let mut output = Tensor::<f32, _>::try_zeros_in(&[128], stream.clone())?;
+                output.add_scaled(2.0, run.input::<f32>(0)?).map(|()| output)
+            })?;
+        }
+        for layer in (0..10).rev() {
+            assert_all(&checkpoints.get(&layer.to_string())?, 2f32.powi(layer))?;
+        }
+        assert!(checkpoints.stats().recomputations > 0);
+        // A value is charged only once it has been made.
+        assert!(rig.cuda.stats().peak_requested_bytes <= 4 * 512);
+        Ok(())
+    });
+}
+
+#[test]
+fn an_aggregator_gives_the_hosts_bits() {
+    fn add<T: Element>(
+        (host, device): (&mut Aggregator, &mut Aggregator<f32, Stream>),
+        stream: &Stream,
+        weight: f64,
+    ) -> Result<()> {
+        let gradient = Tensor::from_fn(&[7, 9], |index| (index as f32 * 0.37).sin()).cast::<T>()?;
+        host.add_weighted(&gradient.transpose(0, 1)?, weight)?;
+        device.add_weighted(&gradient.to_device(stream.clone())?.transpose(0, 1)?, weight)
+    }
+    with_pages(|rig| {
+        let [backward, optimiser] = rig.streams();
+        // The reciprocal of the second total is no `f32`.
+        for unit in [1.0, 1e-40] {
+            let (mut host, mut device) = (Aggregator::new(), Aggregator::new_in(optimiser.clone()));
+            add::<f32>((&mut host, &mut device), &backward, 0.3 * unit)?;
+            add::<f16>((&mut host, &mut device), &backward, 1.7 * unit)?;
+            add::<bf16>((&mut host, &mut device), &optimiser, 5.0 * unit)?;
+            let mut merged = Aggregator::<f32, _>::new_in(backward.clone());
+            merged.merge(&device)?;
+            assert_eq!(merged.mean()?.unwrap().to_host()?, host.mean()?.unwrap());
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn an_aggregator_finds_infinities_on_the_device() {
+    with_pages(|rig| {
+        let [stream] = rig.streams();
+        let mut aggregator = Aggregator::<f32, _>::new_in(stream.clone());
+        for last in [f32::MAX, f32::NAN, f32::NEG_INFINITY, -1e-45] {
+            let gradient = Tensor::from_fn(&[300], |index| if index == 299 { last } else { 1.0 });
+            aggregator.add(&gradient.to_device(stream.clone())?)?;
+            assert_eq!(aggregator.is_finite()?, last.is_finite());
+            aggregator.reset();
+        }
+        let integers = Tensor::try_full_in(&[3], 1i32, stream)?;
+        assert!(matches!(aggregator.add(&integers), Err(Error::Unavailable(_))));
+        assert!(aggregator.sum().is_none());
+        Ok(())
+    });
+}
+
+#[test]
+fn a_manager_keeps_the_device_under_its_limit() {
+    const LIMIT: usize = 5 * 512;
+    on_device(|rig| {
+        let [stream] = rig.streams();
+        let manager = Manager::new_in(Budget::new(LIMIT), PoolOptions::new(), stream);
+        let (checkpoints, pool) = (manager.checkpoints(), manager.pool().clone());
+        let full = move |value: f32| {
+            let mut tensor = pool.get::<f32>(&[128])?;
+            tensor.fill(value).map(|()| tensor.keep())
+        };
+        let make = full.clone();
+        let bias = manager.lazy(0.1, move || make(100.0))?;
+        assert_all(&bias.get()?, 100.0)?;
+        checkpoints.store("0", full(0.0)?, 1.0)?;
+        for layer in 1..9 {
+            let full = full.clone();
+            checkpoints.compute(&layer.to_string(), &[&(layer - 1).to_string()], 1.0, move |run| {
+                let mut output = full(1.0)?;
+                output.add(run.input::<f32>(0)?).map(|()| output)
+            })?;
+        }
+        assert!(!bias.is_computed());
+
+        let mut aggregator = manager.aggregator::<f32>();
+        for layer in (0..9).rev() {
+            aggregator.add(&checkpoints.get::<f32>(&layer.to_string())?)?;
+        }
+        aggregator.add(&bias.get()?)?;
+        assert_all(&aggregator.mean()?.unwrap(), 13.6)?;
+        assert!(manager.stats().checkpoints.recomputations > 0);
+        assert_eq!((manager.stats().peak_bytes, rig.cuda.stats().peak_requested_bytes), (LIMIT, LIMIT));
+        assert!(matches!(manager.pool().get::<u8>(&[LIMIT]), Err(Error::OutOfMemory(_))));
+        Ok(())
+    });
+}
