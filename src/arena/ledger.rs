@@ -54,7 +54,8 @@ pub trait Reclaim: Send + Sync {
     /// Gives up its cheapest memory, and returns how many bytes that released.
     ///
     /// It may release less than `wanted_bytes`: while it is still the cheapest, it is asked again. Once it
-    /// releases nothing, it is left alone for the rest of this request.
+    /// releases nothing, it is left alone until all the others have too, and is then asked again a few
+    /// times before the request is refused.
     fn reclaim(&self, wanted_bytes: usize) -> usize;
 }
 
@@ -85,6 +86,11 @@ pub(crate) struct Ledger {
 
 /// The `levels` of a charge that counts in every ledger up to the root.
 pub(crate) const ALL_LEVELS: usize = usize::MAX;
+
+/// How many searches in a row must find nothing before a charge is refused. Holders are asked one after
+/// another, so one search can miss memory that another thread is moving between them. More makes that less
+/// likely still, and a refusal slower.
+const FRUITLESS_SEARCHES: usize = 3;
 
 impl Ledger {
     pub(crate) fn new(limit: usize, parent: Option<Arc<Self>>) -> Self {
@@ -156,6 +162,7 @@ impl Ledger {
         }
         // A reclaimer that does nothing for one level may still help another.
         let mut spent: Vec<(*const Self, *const ())> = Vec::new();
+        let mut fruitless = 0;
         loop {
             let Err(full) = self.charge(bytes, levels) else { return Ok(()) };
             let key = |reclaimer: &Arc<dyn Reclaim>| (&raw const *full, Arc::as_ptr(reclaimer).cast());
@@ -165,10 +172,14 @@ impl Ledger {
                 .filter_map(|reclaimer| Some((reclaimer.restore_cost()?, reclaimer)))
                 .min_by(|a, b| a.0.total_cmp(&b.0));
             match cheapest {
-                Some((_, reclaimer)) if full.ask(&*reclaimer, bytes) => {}
+                Some((_, reclaimer)) if full.ask(&*reclaimer, bytes) => fruitless = 0,
                 Some((_, reclaimer)) => spent.push(key(&reclaimer)),
                 None if self.tree.await_a_reclaim() => {}
-                None => return self.charge(bytes, levels),
+                None if fruitless + 1 == FRUITLESS_SEARCHES => return self.charge(bytes, levels),
+                None => {
+                    fruitless += 1;
+                    spent.clear();
+                }
             }
         }
     }

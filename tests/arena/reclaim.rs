@@ -136,6 +136,15 @@ fn a_reclaimer_that_claims_progress_and_makes_none_is_passed_over() {
 }
 
 #[test]
+fn a_reclaimer_that_had_nothing_for_a_moment_is_asked_again() {
+    let budget = Budget::new(10);
+    let answers = Mutex::new(vec![budget.charge(10).ok(), None]);
+    let _busy =
+        scripted(&budget, move || answers.lock().unwrap().pop().flatten().map_or(0, |held| held.bytes()));
+    assert!(budget.charge(10).is_ok());
+}
+
+#[test]
 fn a_panicking_reclaimer_leaves_the_budget_usable() {
     let budget = Budget::new(10);
     let (broken, _honest) = (scripted(&budget, || panic!("broken")), holder(&budget, "honest", &[1.0]));
