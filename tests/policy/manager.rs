@@ -1,6 +1,7 @@
 use std::thread;
 
 use tensorheap::policy::Manager;
+use tensorheap::policy::dataset::DatasetOptions;
 use tensorheap::tensor::Tensor;
 use tensorheap::{Error, Result};
 
@@ -52,6 +53,50 @@ fn what_is_cheapest_to_restore_goes_first() -> Result<()> {
         ];
         assert_eq!(left, std::array::from_fn(|place| place >= gone));
     }
+    Ok(())
+}
+
+#[test]
+fn a_dataset_cache_fills_the_free_room_and_gives_way_by_its_cost() -> Result<()> {
+    let manager = Manager::new(100);
+    let (checkpoints, pool) = (manager.checkpoints(), manager.pool());
+    checkpoints.compute("cheap", &[], 10.0, |_| Ok(bytes(10)))?;
+    checkpoints.compute("dear", &[], 1000.0, |_| Ok(bytes(10)))?;
+    let options = DatasetOptions::new().name("images").budget(manager.budget()).cost_per_byte(5.0);
+    let cache = options.build_fn(0..20, |&id: &u8| Tensor::try_full(&[10], id));
+    cache.preload().wait();
+    let left = || (checkpoints.is_resident("cheap"), cache.stats().samples, checkpoints.is_resident("dear"));
+    assert_eq!((left(), manager.stats().other_bytes), ((true, 8, true), 80));
+
+    let activations = pool.get::<u8>(&[30])?;
+    assert_eq!(left(), (false, 6, true));
+    let in_use = cache.get(&0)?;
+    let Err(Error::OutOfMemory(report)) = pool.get::<u8>(&[61]) else { panic!("it cannot fit") };
+    assert!(report.holders.contains(&("images".to_owned(), 10)), "{report}");
+
+    drop((activations.keep(), in_use));
+    (0..20).for_each(|id| assert_eq!(cache.get(&id).unwrap().sum(), 10 * u64::from(id)));
+    assert_eq!((cache.stats().samples, manager.stats().peak_bytes), (10, 100));
+    Ok(())
+}
+
+#[test]
+fn samples_loaded_into_the_pools_tensors_count_once_while_training_goes_on() -> Result<()> {
+    let manager = Manager::new(200);
+    let pool = manager.pool().clone();
+    let cache = DatasetOptions::new().budget(manager.budget()).threads(2).build_fn(0..50, move |&id: &u8| {
+        let mut sample = pool.get::<u8>(&[10])?;
+        sample.fill(id).map(|()| sample.keep())
+    });
+    for _epoch in 0..3 {
+        for (id, sample) in cache.prefetch(0..50).window(4) {
+            let (sample, pool) = (sample?, manager.pool().clone());
+            manager.checkpoints().compute("x", &[], 1.0, move |_| Ok(pool.zeros::<u8>(&[40])?.keep()))?;
+            assert_eq!(sample.sum(), 10 * u64::from(id));
+        }
+    }
+    let stats = manager.stats();
+    assert!(cache.stats().hits > 0 && stats.other_bytes == 10 * cache.stats().samples, "{stats:?}");
     Ok(())
 }
 
