@@ -63,13 +63,13 @@ impl Decay {
         Some(idle)
     }
 
-    /// Records what became of the idle bytes.
-    pub fn settle(&mut self, purged: usize, kept: usize) {
+    /// Records what became of the idle bytes. Those not purged may have been taken into use meanwhile.
+    pub fn settle(&mut self, idle: usize, purged: usize, warm: usize) {
         // The current period saw them go.
         for low in &mut self.lows[1..] {
             *low = low.saturating_sub(purged);
         }
-        self.kept = kept;
+        self.kept = (idle - purged).min(warm);
     }
 
     pub fn time_left(&self, now: Duration) -> Duration {
@@ -84,5 +84,20 @@ impl Decay {
     fn start_period(&mut self, low: usize) {
         self.lows.rotate_right(1);
         self.lows[0] = low;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn memory_that_is_taken_during_a_purge_is_watched_when_it_comes_back() {
+        let (mut decay, delay, spike) = (Decay::new(), Duration::from_secs(1), 1 << 30);
+        decay.advance(Duration::ZERO, delay, spike);
+        assert_eq!(decay.advance(2 * delay, delay, spike), Some(spike));
+        decay.observe(0);
+        decay.settle(spike, 0, 0);
+        assert!(decay.is_worth_watching(spike));
     }
 }

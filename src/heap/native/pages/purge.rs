@@ -174,7 +174,9 @@ impl<O: Os> PageHeap<O> {
         if idle - purged > tolerated {
             purged += self.purge(idle - purged, self.os.page_size());
         }
-        self.books().decay.settle(purged, idle - purged);
+        let mut books = self.books();
+        let warm = books.warm.bytes();
+        books.decay.settle(idle, purged, warm);
     }
 
     /// Purges whole frames, and breaks some up only if those are not enough.
