@@ -266,6 +266,18 @@ fn scattered_free_addresses_are_given_up_before_null() {
 }
 
 #[test]
+fn free_memory_in_warm_and_cold_slivers_is_joined_before_null() {
+    let mut model = Model::new(4096);
+    model.heap.pages.os.kernel().address_limit = Some(90 * MIB);
+    let blocks: Vec<_> = (0..64).map(|_| model.take(MIB)).collect();
+    blocks.into_iter().step_by(2).for_each(|block| model.give(block));
+    model.heap.trim(&model.caches[0]);
+    model.free_all();
+    model.take(60 * MIB);
+    model.check();
+}
+
+#[test]
 fn a_thread_that_only_frees_keeps_little() {
     let mut model = Model::new(4096);
     let mut rng = fastrand::Rng::with_seed(1);

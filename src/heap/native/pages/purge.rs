@@ -124,6 +124,8 @@ impl<O: Os> PageHeap<O> {
     /// Gives back every free frame with its addresses, to make room under `RLIMIT_AS` or strict overcommit.
     pub fn unmap_free_frames(&self) {
         self.await_transit();
+        // Frames that are partly warm and partly cold become whole.
+        self.purge_at_least(usize::MAX);
         for state in [State::Warm, State::Cold] {
             loop {
                 let mut books = self.books();
