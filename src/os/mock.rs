@@ -114,6 +114,10 @@ unsafe impl Os for Mock {
         done
     }
 
+    fn may_split_mapping(&self) -> bool {
+        !self.kernel().fails()
+    }
+
     unsafe fn purge(&self, extent: Extent) -> bool {
         self.kernel().expect(extent, self.page_size);
         let fails = self.kernel().fails();

@@ -45,6 +45,9 @@ pub(crate) unsafe trait Os: Sync {
     /// The caller owns `extent` and has no more use for it.
     unsafe fn unmap(&self, extent: Extent) -> bool;
 
+    /// Whether the process has mappings to spare for unmapping the middle of one.
+    fn may_split_mapping(&self) -> bool;
+
     /// Gives whole pages back, so that they read as zero. On failure they may hold anything.
     ///
     /// # Safety

@@ -46,7 +46,12 @@ unsafe impl Os for Linux {
     unsafe fn unmap(&self, extent: Extent) -> bool {
         let _errno = SavedErrno::new();
         // SAFETY: the caller gives the extent up.
-        mappings::may_add(1) && unsafe { munmap(extent) }
+        unsafe { munmap(extent) }
+    }
+
+    fn may_split_mapping(&self) -> bool {
+        let _errno = SavedErrno::new();
+        mappings::may_add(1)
     }
 
     unsafe fn purge(&self, extent: Extent) -> bool {

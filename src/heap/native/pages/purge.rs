@@ -127,7 +127,7 @@ impl<O: Os> PageHeap<O> {
         // Frames that are partly warm and partly cold become whole.
         self.purge_at_least(usize::MAX);
         for state in [State::Warm, State::Cold] {
-            loop {
+            while self.os.may_split_mapping() {
                 let mut books = self.books();
                 let Some(span) = books.take_idle(state, usize::MAX, FRAME) else { break };
                 if !self.unmap(books, span) {
