@@ -1,0 +1,76 @@
+//! The soak's workload and its verdict.
+
+use std::process::ExitCode;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+
+use crate::process::{in_forked_child, mapping_count, resident, status};
+use crate::shelf::{Shelf, mixed_size};
+
+const MIB: usize = 1 << 20;
+
+/// The time is cut into this many parts. The first half's figures are the level for the second's.
+const PARTS: u32 = 10;
+
+/// What is watched, and by how much it may exceed 1.1 times its level.
+const FIGURES: [(&str, usize); 3] = [("resident MiB", 16), ("address MiB", 64), ("mappings", 64)];
+
+/// Blocks that live for a round or less, and blocks that live for hundreds.
+static PASSING: Shelf = Shelf::new();
+static LASTING: Shelf = Shelf::new();
+
+pub fn soak(time: Duration) -> ExitCode {
+    let mut rng = Rng::with_seed(1);
+    println!("part  rounds{}", FIGURES.map(|(name, _)| format!("{name:>14}")).concat());
+    let mut medians = Vec::new();
+    for part in 1..=PARTS {
+        let (start, mut samples) = (Instant::now(), Vec::new());
+        // Counting rounds too keeps a part meaningful on a machine that stalls.
+        while start.elapsed() < time / PARTS || samples.len() < 5 {
+            samples.push(round(&mut rng));
+        }
+        let median: [usize; 3] = std::array::from_fn(|figure| {
+            samples.sort_by_key(|sample| sample[figure]);
+            samples[samples.len() / 2][figure]
+        });
+        println!("{part:4}{:8}{}", samples.len(), median.map(|figure| format!("{figure:14}")).concat());
+        medians.push(median);
+    }
+
+    let (early, late) = medians.split_at(medians.len() / 2);
+    let mut verdict = ExitCode::SUCCESS;
+    for (index, (name, margin)) in FIGURES.into_iter().enumerate() {
+        let [level, later] = [early, late].map(|half| half.iter().map(|part| part[index]).max().unwrap_or(0));
+        if later > level + level / 10 + margin {
+            eprintln!("{name} did not level off: {level} in the first half, {later} in the second");
+            verdict = ExitCode::FAILURE;
+        }
+    }
+    verdict
+}
+
+/// New threads work while this one forks. Returns the [`FIGURES`].
+fn round(rng: &mut Rng) -> [usize; 3] {
+    let workers = [(); 4].map(|()| {
+        let mut rng = rng.fork();
+        thread::spawn(move || {
+            LASTING.churn(&mut rng, 2, |rng| rng.usize(1..16 << 10));
+            PASSING.churn(&mut rng, 2, |rng| rng.usize(MIB..32 * MIB));
+            PASSING.churn(&mut rng, 2000, |rng| rng.usize(1..2048));
+            PASSING.churn(&mut rng, 500, mixed_size);
+        })
+    });
+    in_forked_child(|| {
+        PASSING.churn(rng, 200, mixed_size);
+        LASTING.clear();
+    });
+    workers.into_iter().for_each(|worker| worker.join().expect("a worker failed"));
+    let figures = [resident() / MIB, status("VmSize:") / MIB, mapping_count()];
+    // Seldom, because it would hide whatever builds up in between.
+    if rng.u16(..500) == 0 {
+        tensorheap::trim();
+    }
+    figures
+}

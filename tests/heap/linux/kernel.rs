@@ -1,0 +1,117 @@
+//! A kernel that will not do all that it is asked.
+
+use fastrand::Rng;
+use libc::{c_int, c_long, c_ulong, sock_filter};
+
+use super::isolation::isolated;
+use super::process::resident;
+use super::{blocks, drop_every_other};
+use crate::block::{Block, layout};
+use crate::shelf::{Shelf, mixed_size};
+use crate::{KIB, MIB};
+
+/// From now on this system call fails in this thread, and in those that it starts.
+fn refuse(call: c_long, errno: c_int) {
+    let step = |code: u32, jf, k| sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut steps = [
+        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+        step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, call as u32),
+        step(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ERRNO | errno as u32),
+        step(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ALLOW),
+    ];
+    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    switch_on(libc::PR_SET_NO_NEW_PRIVS);
+    // SAFETY: the kernel copies the program, which is alive.
+    assert_eq!(
+        unsafe { libc::prctl(libc::PR_SET_SECCOMP, c_ulong::from(libc::SECCOMP_MODE_FILTER), &program) },
+        0
+    );
+}
+
+fn switch_on(option: c_int) {
+    let [on, unused]: [c_ulong; 2] = [1, 0];
+    // SAFETY: it passes no pointer.
+    assert_eq!(unsafe { libc::prctl(option, on, unused, unused, unused) }, 0);
+}
+
+/// Has pages moved, remapped, purged and unmapped, and checks all contents.
+pub fn exercise_the_pages() {
+    let mut held = blocks(6, 6 * MIB);
+    drop_every_other(&mut held);
+    held.push(Block::zeroed(layout(14 * MIB, 1)));
+    assert!(held[0].resize(16 * MIB));
+    held.truncate(1);
+    tensorheap::trim();
+    let shelf = Shelf::new();
+    shelf.churn(&mut Rng::with_seed(1), 500, mixed_size);
+    shelf.clear();
+}
+
+#[test]
+fn mremap_may_be_missing() {
+    isolated(|| {
+        refuse(libc::SYS_mremap, libc::EINVAL);
+        exercise_the_pages();
+    });
+}
+
+#[test]
+fn mremap_and_munmap_may_start_to_fail() {
+    isolated(|| {
+        exercise_the_pages();
+        refuse(libc::SYS_mremap, libc::ENOMEM);
+        refuse(libc::SYS_munmap, libc::ENOMEM);
+        exercise_the_pages();
+    });
+}
+
+#[test]
+fn madvise_may_fail() {
+    isolated(|| {
+        refuse(libc::SYS_madvise, libc::EINVAL);
+        exercise_the_pages();
+    });
+}
+
+#[test]
+fn proc_and_sys_may_be_unreadable() {
+    isolated(|| {
+        refuse(libc::SYS_openat, libc::ENOENT);
+        exercise_the_pages();
+    });
+}
+
+#[test]
+fn huge_pages_may_be_off_for_the_process() {
+    isolated(|| {
+        switch_on(libc::PR_SET_THP_DISABLE);
+        exercise_the_pages();
+    });
+}
+
+#[test]
+fn where_no_thread_can_start_a_spike_goes_back_at_once() {
+    isolated(|| {
+        refuse(libc::SYS_clone3, libc::EAGAIN);
+        refuse(libc::SYS_clone, libc::EAGAIN);
+        drop(Block::new(48 * MIB));
+        assert!(resident() < 8 * MIB, "{}", resident());
+    });
+}
+
+#[test]
+fn zeroing_holds_for_locked_pages_that_cannot_be_purged() {
+    isolated(|| {
+        let (locked, _fence, other) = (Block::new(MIB), Block::new(MIB), Block::new(12 * MIB));
+        // SAFETY: the range is in the block, and locking changes no contents.
+        assert_eq!(unsafe { libc::mlock(locked.as_ptr().add(256 * KIB).cast(), 32 * KIB) }, 0);
+        let places = [256 * KIB, 272 * KIB].map(|offset| locked.as_ptr().addr() + offset);
+        drop((locked, other));
+        tensorheap::trim();
+        assert!(resident() < 6 * MIB, "the other pages still go back");
+        let zeroed: Vec<_> = (0..80).map(|_| Block::zeroed(layout(200 * KIB, 1))).collect();
+        let is_reused =
+            |place: usize| zeroed.iter().any(|block| place.wrapping_sub(block.as_ptr().addr()) < block.len());
+        assert!(places.into_iter().any(is_reused));
+    });
+}

@@ -1,0 +1,19 @@
+//! The heap as a real process's global allocator. Each test is named for what users of allocators run into.
+//!
+//! Other page sizes and failing system calls are tested on a mock kernel, in `src/heap/native/tests.rs`.
+
+#![cfg_attr(feature = "nightly", feature(allocator_api))]
+
+mod block;
+mod collections;
+mod layouts;
+#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+mod linux;
+mod shelf;
+mod stress;
+
+#[global_allocator]
+static HEAP: tensorheap::TensorHeap = tensorheap::TensorHeap;
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
