@@ -136,8 +136,20 @@ impl AllocTrace {
         self.peak_bytes
     }
 
+    /// The number and size of each block.
+    pub(super) fn allocations(&self) -> impl Iterator<Item = (u32, u64)> {
+        self.events.iter().filter_map(|event| match *event {
+            Event::Alloc { block, bytes, .. } => Some((block, bytes)),
+            _ => None,
+        })
+    }
+
     /// The line of the file that the event at this index came from.
-    pub(super) fn line(&self, event: usize) -> u64 {
+    ///
+    /// # Panics
+    ///
+    /// If there is no such event.
+    pub fn line(&self, event: usize) -> u64 {
         self.lines[event].into()
     }
 

@@ -39,6 +39,7 @@ const MODULES: &[&str] = &["torch", "numpy", "np", "jnp", "jax.numpy", "tf", "dt
 pub(super) struct Dtype(u8);
 
 impl Dtype {
+    pub(super) const F32: Self = Self(0);
     pub(super) const BYTE: Self = Self(3);
 
     pub(super) fn parse(spelling: &str) -> Result<Self, Cause> {

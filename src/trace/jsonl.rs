@@ -42,8 +42,7 @@ fn add(trace: &mut OpTrace, number: u32, text: &[u8]) -> Result<(), Cause> {
         trace.input(trace.find(input)?)?;
     }
     for output in line.outputs.iter().flat_map(|outputs| &outputs.0) {
-        let name =
-            output.name.as_deref().filter(|name| !name.is_empty()).ok_or("an output has no \"name\"")?;
+        let name = output.name.as_deref().ok_or("an output has no \"name\"")?;
         let lacks = |key| format!("tensor {} has no \"{key}\"", Quoted(name));
         let extents = &output.shape.as_ref().ok_or_else(|| lacks("shape"))?.0;
         let shape: SmallVec<[u64; 6]> = extents.iter().map(|extent| extent.0).collect();

@@ -1,20 +1,54 @@
 //! Recording, reading, estimating, replaying and drawing traces.
-
-// The estimator, which reads the rest of an operator trace, comes next.
-#![allow(dead_code)]
+//!
+//! | trace | holds | comes from | is for |
+//! |---|---|---|---|
+//! | [`AllocTrace`] | allocations and frees | CSV, or a [`Recorder`] | replay, on the host or a simulated device |
+//! | [`OpTrace`] | operators and their tensors | JSON Lines, or a [`TraceBuilder`] | an [`Estimate`] of a step's memory |
+//!
+//! Either can be drawn as a [`Plot`]. The `tensorheap` command offers all of it for files.
+//!
+//! ```
+//! use tensorheap::trace::{Bytes, TraceBuilder};
+//!
+//! let mut step = TraceBuilder::new();
+//! let mut x = step.argument("x", &[10240, 1024], "f32");
+//! let weight = step.argument("weight", &[1024, 1024], "f32");
+//! for _ in 0..100 {
+//!     x = step.op("linear", &[x, weight], &[10240, 1024]);
+//! }
+//! let trace = step.finish()?;
+//! assert_eq!(Bytes(trace.estimate().peak_bytes()).to_string(), "3.95 GiB");
+//! # Ok::<(), tensorheap::Error>(())
+//! ```
 
 mod allocations;
+mod builder;
 mod csv;
 mod dtype;
+mod estimate;
+mod fit;
 mod input;
+mod inspect;
 mod jsonl;
 mod names;
 mod operators;
+mod plot;
+mod record;
 mod remat;
+mod replay;
+mod rules;
 mod simulate;
 mod text;
+mod view;
 
 pub use allocations::{AllocTrace, Event};
+pub use builder::{Symbol, TraceBuilder};
+pub use estimate::{Change, Estimate};
+pub use fit::{Fit, Shortfall};
+pub use inspect::{Operator, TensorInfo};
 pub use operators::OpTrace;
+pub use plot::Plot;
+pub use record::Recorder;
+pub use rules::Rule;
 pub use simulate::{SimulateOptions, Simulation};
 pub use text::{Bytes, Plain};

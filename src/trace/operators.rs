@@ -101,6 +101,13 @@ pub(super) struct Output<'a> {
     pub mutates: bool,
 }
 
+impl<'a> Output<'a> {
+    /// New storage on the `cpu`.
+    pub(super) fn new(name: &'a str, shape: &'a [u64], dtype: Dtype) -> Self {
+        Self { name, shape, dtype, device: None, alias_of: None, mutates: false }
+    }
+}
+
 /// The operators of a program, with the tensors that each reads and makes.
 ///
 /// ```
@@ -119,6 +126,8 @@ pub struct OpTrace {
     pub(super) ops: Vec<Op>,
     pub(super) tensors: Vec<Tensor>,
     pub(super) storages: Vec<Storage>,
+    /// The storages that are freed, in that order.
+    pub(super) freed: Vec<u32>,
     pub(super) devices: Names,
     inputs: Vec<u32>,
     shapes: Vec<u64>,
@@ -235,6 +244,7 @@ impl OpTrace {
             storage.references -= 1;
             if storage.references == 0 {
                 storage.freed_by = index as u32;
+                self.freed.push(entry.storage);
             }
         }
         self.inputs.push(tensor);
@@ -245,6 +255,9 @@ impl OpTrace {
     pub(super) fn output(&mut self, output: &Output<'_>) -> Result<u32, Cause> {
         let index = self.ops.len() - 1;
         let refuse = |why: &str| Err(format!("tensor {} {why}", Quoted(output.name)));
+        if output.name.is_empty() {
+            return Err("a tensor's name is empty".into());
+        }
         let caller = match self.ops[index].kind {
             Kind::Argument => Caller::Holds,
             Kind::Compute => Caller::NeverHeld,

@@ -1,8 +1,13 @@
 //! Reading, recording, estimating, replaying and drawing traces.
 #![cfg(feature = "trace")]
 
+mod builder;
+mod estimate;
+mod plot;
 mod read_csv;
 mod read_jsonl;
+mod record;
+mod replay;
 
 use std::path::PathBuf;
 
