@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::{fmt, iter};
 
+use super::allocations::{AllocTrace, Rows};
 use super::inspect::{Operator, TensorInfo};
 use super::operators::{OpTrace, Storage, device_name};
 use super::text::Quoted;
@@ -64,11 +65,11 @@ pub struct Change<'a> {
 
 /// The start or the end of a storage's life.
 #[derive(Clone, Copy)]
-pub(super) struct Turn<'a> {
+struct Turn<'a> {
     /// The index of the operator.
-    pub at: u32,
-    pub storage: &'a Storage,
-    pub made: bool,
+    at: u32,
+    storage: &'a Storage,
+    made: bool,
 }
 
 impl Turn<'_> {
@@ -186,7 +187,43 @@ impl<'a> Estimate<'a> {
         })
     }
 
-    pub(super) fn turns(&self) -> impl Iterator<Item = Turn<'a>> + use<'a> {
+    /// What a GPU would really reserve: the peak of the device caching allocator, run over these
+    /// lifetimes on one stream. It is an error if that is more than the simulated device has.
+    ///
+    /// `observe` gets the index of an operator and the bytes reserved, after each allocation and free.
+    ///
+    /// ```
+    /// let mut step = tensorheap::trace::TraceBuilder::new();
+    /// step.argument("x", &[3 << 20], "u8");
+    /// assert_eq!(step.finish()?.estimate().reserved_bytes(|_, _| ())?, 4 << 20);
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    pub fn reserved_bytes(&self, mut observe: impl FnMut(usize, u64)) -> Result<u64> {
+        let mut operators = self.turns().map(|turn| turn.at as usize);
+        let simulation = self.allocations()?.simulate_with(&Default::default(), |_, reserved| {
+            observe(operators.next().unwrap_or_default(), reserved);
+        })?;
+        Ok(simulation.peak_reserved_bytes)
+    }
+
+    /// The storages' lifetimes, with one event for each turn, on its operator's line.
+    fn allocations(&self) -> Result<AllocTrace> {
+        let (mut rows, mut blocks) = (Rows::default(), 0);
+        let mut ids = vec![0u32; self.trace.tensors.len()];
+        for Turn { at, storage, made } in self.turns() {
+            let (line, id) = (self.trace.ops[at as usize].line, &mut ids[storage.owner as usize]);
+            let added = if made {
+                (*id, blocks) = (blocks, blocks + 1);
+                rows.alloc(line, (*id).into(), storage.bytes, 0)
+            } else {
+                rows.free(line, (*id).into(), None, None)
+            };
+            added.map_err(|cause| Error::format(Some(line.into()), cause))?;
+        }
+        Ok(rows.finish())
+    }
+
+    fn turns(&self) -> impl Iterator<Item = Turn<'a>> + use<'a> {
         let device = self.device;
         self.trace.turns().filter(move |turn| turn.storage.device == device)
     }

@@ -1,1 +1,109 @@
-fn main() {}
+//! The `tensorheap` command: a thin shell over [`tensorheap::trace`].
+
+mod child;
+mod estimate;
+mod files;
+mod host;
+mod machine;
+mod process;
+mod report;
+mod simulated;
+
+use std::io::{self, BufWriter, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Args, Parser, ValueEnum};
+use tensorheap::trace::{AllocTrace, Bytes, Plain};
+use tensorheap::{Error, Result};
+
+use files::Source;
+
+/// Replay allocation traces, and estimate the memory of a step before running it.
+#[derive(Parser)]
+#[command(name = "tensorheap", version)]
+enum Command {
+    /// Replay an allocation trace (CSV) in host memory, or on a simulated GPU
+    ///
+    /// On the host every byte is written, and tensorheap and the system allocator each get a process of
+    /// their own. The simulated device only keeps books, so a trace of any size replays anywhere.
+    Replay(Replay),
+    /// Estimate the memory that an operator trace (JSON Lines) needs, and see where it goes
+    Estimate(estimate::Options),
+    #[command(hide = true)]
+    ReplayChild(child::Options),
+}
+
+/// What both commands take.
+#[derive(Args)]
+struct Common {
+    /// The trace; `-` or nothing reads standard input
+    trace: Option<PathBuf>,
+    /// Print one JSON object instead of the report
+    #[arg(long)]
+    json: bool,
+    /// Draw memory over time into this SVG file
+    #[arg(long, value_name = "FILE.svg")]
+    plot: Option<PathBuf>,
+}
+
+#[derive(Args)]
+struct Replay {
+    #[command(flatten)]
+    common: Common,
+    /// Where the memory is
+    #[arg(long, value_enum, ignore_case = true, default_value_t = Device::Host)]
+    device: Device,
+    /// Leave out the comparison with the system allocator
+    #[arg(long, help_heading = "On the host")]
+    no_system: bool,
+    /// The device's memory, such as 24GiB or 80GB [default: ample]
+    #[arg(long, value_name = "BYTES", help_heading = "With --device simulated")]
+    capacity: Option<Bytes>,
+    /// Run the last step this many more times
+    #[arg(long, value_name = "N", help_heading = "With --device simulated")]
+    repeat: Option<u32>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Device {
+    /// Real memory, through `TensorHeap`
+    #[value(alias = "cpu")]
+    Host,
+    /// The device caching allocator, over a driver that only keeps books
+    Simulated,
+}
+
+impl Replay {
+    fn run(&self, out: &mut dyn Write) -> Result<()> {
+        if self.device == Device::Host && (self.capacity.is_some() || self.repeat.is_some()) {
+            return Err(Error::InvalidArgument("--capacity and --repeat need --device simulated".into()));
+        }
+        let source = Source::new(&self.common)?;
+        let trace = source.read(|reader| AllocTrace::read(reader))?;
+        match self.device {
+            Device::Host => host::run(self, &source, &trace, out),
+            Device::Simulated => simulated::run(self, &source, &trace, out),
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let mut out = BufWriter::new(io::stdout().lock());
+    let result = match Command::parse() {
+        Command::Replay(replay) => replay.run(&mut out),
+        Command::Estimate(options) => estimate::run(&options, &mut out),
+        Command::ReplayChild(options) => child::serve(&options, &mut out),
+    };
+    match result.and(out.flush().map_err(Error::from)) {
+        Ok(()) => ExitCode::SUCCESS,
+        // Whoever read the output, such as `head`, has seen enough.
+        Err(Error::Io { path: None, source, .. }) if source.kind() == io::ErrorKind::BrokenPipe => {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            let _ = writeln!(io::stderr(), "error: {}", Plain(&error.to_string()));
+            ExitCode::FAILURE
+        }
+    }
+}

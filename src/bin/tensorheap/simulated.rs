@@ -1,0 +1,78 @@
+//! `replay --device simulated`.
+
+use std::io::{self, Write};
+
+use indicatif::HumanCount;
+use serde_json::json;
+use tensorheap::trace::{AllocTrace, Bytes, Event, SimulateOptions, Simulation};
+use tensorheap::{Error, Result};
+
+use crate::Replay;
+use crate::files::{self, Source};
+use crate::report::{self, counted, share};
+
+pub fn run(options: &Replay, source: &Source, trace: &AllocTrace, out: &mut dyn Write) -> Result<()> {
+    let mut settings = SimulateOptions::default();
+    settings.capacity_bytes = options.capacity.map(|Bytes(bytes)| bytes);
+    settings.repeat = options.repeat.unwrap_or(0).into();
+
+    let events = trace.events();
+    let last_step = events.iter().rev().take_while(|&&event| event != Event::Step).count() + 1;
+    let total = events.len().saturating_add(last_step.saturating_mul(settings.repeat as usize));
+    let mut progress = report::progress_to("simulating", total);
+    let (mut done, mut reserved) = (0, Vec::new());
+    let simulation = trace.simulate_with(&settings, |_, bytes| {
+        if options.common.plot.is_some() && done < events.len() {
+            reserved.push(bytes);
+        }
+        done += 1;
+        progress(done);
+    });
+    drop(progress);
+    let simulation = simulation.map_err(|error| Error::other(format!("{source}: {error}")))?;
+
+    if options.common.json {
+        let mut object = json!(simulation);
+        report::extend(
+            &mut object,
+            json!({ "device": "simulated", "capacity_bytes": settings.capacity_bytes }),
+        );
+        report::json(out, &object)?;
+    } else {
+        report::introduce(out, source, trace)?;
+        print(out, &settings, &simulation)?;
+    }
+    if let Some(path) = &options.common.plot {
+        let title = source.title() + if settings.repeat > 0 { ", before the repeats" } else { "" };
+        files::save_plot(path, &trace.plot(&title).curve("reserved", reserved.into_iter().enumerate()))?;
+    }
+    Ok(())
+}
+
+fn print(out: &mut dyn Write, settings: &SimulateOptions, run: &Simulation) -> io::Result<()> {
+    let size = |name: &str, bytes, note| [name.into(), Bytes(bytes).to_string(), note];
+    let count = |name: &str, count, note| [name.into(), HumanCount(count).to_string(), note];
+    let last_call = match (run.steps, run.last_driver_call_step) {
+        (0, _) => String::new(),
+        (_, 0) => "none in any step".into(),
+        (steps, step) => format!("the last in step {} of {}", HumanCount(step), HumanCount(steps)),
+    };
+    let used = share(run.peak_requested_bytes, run.peak_reserved_bytes);
+    let moved = share(run.moved_bytes, run.allocated_bytes);
+    let mut rows = vec![
+        size("peak requested", run.peak_requested_bytes, String::new()),
+        size("peak reserved", run.peak_reserved_bytes, format!("{used} of it used")),
+    ];
+    rows.extend(settings.capacity_bytes.map(|bytes| size("capacity", bytes, String::new())));
+    rows.extend([
+        size("moved", run.moved_bytes, format!("{moved} of the bytes allocated")),
+        count("driver calls", run.driver_calls, last_call),
+        count("host waits", run.host_waits, format!("in {}", counted(run.allocations, "allocation"))),
+    ]);
+    report::table(out, "<><", &rows)?;
+    writeln!(out, "\nThe real caching allocator ran, on a simulated device that only keeps books.")?;
+    if settings.repeat > 0 {
+        writeln!(out, "The figures include {} of the last step.", counted(settings.repeat, "repeat"))?;
+    }
+    Ok(())
+}
