@@ -13,6 +13,8 @@ use crate::{Replay, machine, report};
 
 /// A replay needs its peak, this fraction more for the allocator's slack, and [`PROCESS_BYTES`].
 const SLACK_DIVISOR: u64 = 16;
+/// The same where the system allocator runs too, which strands far more.
+const SYSTEM_SLACK_DIVISOR: u64 = 4;
 const PROCESS_BYTES: u64 = 16 << 20;
 /// What each event takes in the child's copy of the trace, with room for its tables to grow.
 const BYTES_PER_EVENT: u64 = 64;
@@ -21,7 +23,8 @@ const MIN_COMPARED_SECONDS: f64 = 0.02;
 
 pub fn run(options: &Replay, source: &Source, trace: &AllocTrace, out: &mut dyn Write) -> Result<()> {
     let peak = trace.peak_requested_bytes();
-    let needed = peak + peak / SLACK_DIVISOR + PROCESS_BYTES + BYTES_PER_EVENT * trace.events().len() as u64;
+    let slack = peak / if options.no_system { SLACK_DIVISOR } else { SYSTEM_SLACK_DIVISOR };
+    let needed = peak + slack + PROCESS_BYTES + BYTES_PER_EVENT * trace.events().len() as u64;
     if let Some(room) = machine::room().filter(|room| room.bytes < needed) {
         return Err(Error::Unavailable(format!(
             "{source} is too large to replay in host memory: it requests {} at its peak and needs about {}, \
