@@ -26,7 +26,7 @@ pub struct Options {
     #[command(flatten)]
     common: Common,
     /// Fit into this much by recomputing: a share of the peak (50%) or a size (8GiB)
-    #[arg(long, value_name = "SHARE|BYTES")]
+    #[arg(long, value_name = "SHARE|BYTES", allow_hyphen_values = true)]
     budget: Option<Budget>,
     /// The trace's device to report on, such as cuda:0 [default: the one with the highest peak]
     #[arg(long)]
@@ -87,6 +87,8 @@ fn workspace(text: &str) -> Result<(String, Bytes)> {
 /// Everything that the report, the JSON and the picture show.
 struct Findings<'a> {
     trace: &'a OpTrace,
+    /// As in the file: without the `del` of each workspace.
+    operators: usize,
     estimate: Estimate<'a>,
     at_peak: Vec<TensorInfo<'a>>,
     /// `None` for a step beyond the simulated device.
@@ -98,6 +100,7 @@ struct Findings<'a> {
 pub fn run(options: &Options, out: &mut dyn Write) -> Result<()> {
     let source = Source::new(&options.common)?;
     let mut trace = source.read(|reader| OpTrace::read(reader))?;
+    let operators = trace.len();
     for (name, Bytes(bytes)) in &options.workspace {
         if !trace.operators().any(|operator| operator.name() == name) {
             return Err(Error::InvalidArgument(format!(
@@ -125,11 +128,20 @@ pub fn run(options: &Options, out: &mut dyn Write) -> Result<()> {
         let bytes = budget.bytes(estimate.peak_bytes());
         (bytes, estimate.fit(bytes, report::progress_to("fitting the budget", trace.len())))
     });
-    let findings =
-        Findings { trace: &trace, estimate, at_peak: estimate.live_at_peak(), reserved_bytes, budget };
+    let findings = Findings {
+        trace: &trace,
+        operators,
+        estimate,
+        at_peak: estimate.live_at_peak(),
+        reserved_bytes,
+        budget,
+    };
 
-    let printed =
-        if options.common.json { findings.json(options, out) } else { findings.print(options, &source, out) };
+    if options.common.json {
+        findings.json(options, out)?;
+    } else {
+        findings.print(options, &source, out)?;
+    }
     if let Some(path) = &options.common.plot {
         let mut plot = estimate.plot(&source.title());
         if reserved_bytes.is_some() {
@@ -142,14 +154,14 @@ pub fn run(options: &Options, out: &mut dyn Write) -> Result<()> {
     }
     match &findings.budget {
         Some((_, Err(shortfall))) => Err(Error::other(format!("{source}: {shortfall}"))),
-        _ => Ok(printed?),
+        _ => Ok(()),
     }
 }
 
 impl Findings<'_> {
     fn print(&self, options: &Options, source: &Source, out: &mut dyn Write) -> io::Result<()> {
         let (estimate, peak) = (self.estimate, self.estimate.peak_bytes());
-        let operators = counted(self.trace.len() as u64, "operator");
+        let operators = counted(self.operators as u64, "operator");
         writeln!(out, "{source}: {operators}, memory on {:.40}", Plain(estimate.device()))?;
 
         let row =
@@ -258,7 +270,7 @@ impl Findings<'_> {
             })
         });
         let mut summary = json!({
-            "operators": self.trace.len(),
+            "operators": self.operators,
             "reserved_bytes": self.reserved_bytes,
             "peak_at": self.estimate.peak_operator().map(place),
             "peak_by_operator": self.sources(),

@@ -1,8 +1,8 @@
-//! Where the trace comes from, and where the picture goes.
+//! Where the trace comes from, and where the report and the picture go.
 
 use std::fmt;
 use std::fs::{self, File};
-use std::io::{self, IsTerminal, Read};
+use std::io::{self, IsTerminal, Read, StdoutLock, Write};
 use std::path::{Path, PathBuf};
 
 use tensorheap::trace::{Plain, Plot};
@@ -57,6 +57,43 @@ impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         Plain(&self.path().to_string_lossy()).fmt(f)
     }
+}
+
+/// Standard output. Once its reader, such as `head`, has seen enough, the rest is dropped, so that the
+/// picture is still drawn and the exit code still tells the outcome.
+pub struct Output(Option<StdoutLock<'static>>);
+
+impl Output {
+    pub fn new() -> Self {
+        Self(Some(io::stdout().lock()))
+    }
+
+    fn unless_closed(&mut self, action: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
+        match self.0.as_mut().map_or(Ok(()), |stdout| action(stdout)) {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => self.0 = None,
+            result => return result,
+        }
+        Ok(())
+    }
+}
+
+impl Write for Output {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.unless_closed(|stdout| stdout.write_all(bytes)).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.unless_closed(|stdout| stdout.flush())
+    }
+}
+
+/// Refuses a name that promises another kind of picture.
+pub fn plot_path(path: PathBuf) -> Result<PathBuf, &'static str> {
+    let ending = path.extension().unwrap_or_default();
+    if ["png", "jpg", "jpeg", "gif", "webp", "pdf"].iter().any(|other| ending.eq_ignore_ascii_case(other)) {
+        return Err("the picture is an SVG file; give it a name that ends in .svg");
+    }
+    Ok(path)
 }
 
 pub fn save_plot(path: &Path, plot: &Plot) -> Result<()> {

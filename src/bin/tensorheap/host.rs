@@ -13,7 +13,7 @@ use crate::{Replay, machine, report};
 
 /// A replay needs its peak, this fraction more for the allocator's slack, and [`PROCESS_BYTES`].
 const SLACK_DIVISOR: u64 = 16;
-/// The same where the system allocator runs too, which strands far more.
+/// The same for the system allocator, which strands far more.
 const SYSTEM_SLACK_DIVISOR: u64 = 4;
 const PROCESS_BYTES: u64 = 16 << 20;
 /// What each event takes in the child's copy of the trace, with room for its tables to grow.
@@ -23,16 +23,11 @@ const MIN_COMPARED_SECONDS: f64 = 0.02;
 
 pub fn run(options: &Replay, source: &Source, trace: &AllocTrace, out: &mut dyn Write) -> Result<()> {
     let peak = trace.peak_requested_bytes();
-    let slack = peak / if options.no_system { SLACK_DIVISOR } else { SYSTEM_SLACK_DIVISOR };
-    let needed = peak + slack + PROCESS_BYTES + BYTES_PER_EVENT * trace.events().len() as u64;
-    if let Some(room) = machine::room().filter(|room| room.bytes < needed) {
+    if let Some(lack) = lack_of_room(trace, SLACK_DIVISOR) {
         return Err(Error::Unavailable(format!(
-            "{source} is too large to replay in host memory: it requests {} at its peak and needs about {}, \
-             but {} {} available; --device simulated replays it without the memory",
+            "{source} is too large to replay in host memory: it requests {} at its peak and {lack}; \
+             --device simulated replays it without the memory",
             Bytes(peak),
-            Bytes(needed),
-            room.limit,
-            Bytes(room.bytes),
         )));
     }
     if !options.common.json {
@@ -46,11 +41,11 @@ pub fn run(options: &Replay, source: &Source, trace: &AllocTrace, out: &mut dyn 
     };
     let ours = measure(Allocator::Tensorheap).map_err(|error| Error::other(format!("{source}: {error}")))?;
     // The system allocator may need more memory than there is. That is a result, not our failure.
-    let system = (!options.no_system).then(|| measure(Allocator::System));
-    if let Some(Err(error)) = &system {
-        report::warn(&error.to_string());
-    }
-    let system = system.and_then(Result::ok);
+    let system = (!options.no_system).then(|| match lack_of_room(trace, SYSTEM_SLACK_DIVISOR) {
+        Some(lack) => Err(Error::other(format!("the system allocator is left out: it {lack}"))),
+        None => measure(Allocator::System),
+    });
+    let system = system.and_then(|run| run.inspect_err(|error| report::warn(&error.to_string())).ok());
 
     if options.common.json {
         let mut object = json!({
@@ -76,6 +71,14 @@ pub fn run(options: &Replay, source: &Source, trace: &AllocTrace, out: &mut dyn 
         files::save_plot(path, &plot)?;
     }
     Ok(())
+}
+
+/// What a replay needs and what there is, if that is too little.
+fn lack_of_room(trace: &AllocTrace, slack_divisor: u64) -> Option<String> {
+    let peak = trace.peak_requested_bytes();
+    let needed = peak + peak / slack_divisor + PROCESS_BYTES + BYTES_PER_EVENT * trace.events().len() as u64;
+    let room = machine::room().filter(|room| room.bytes < needed)?;
+    Some(format!("needs about {}, but {} {} available", Bytes(needed), room.limit, Bytes(room.bytes)))
 }
 
 fn figures(run: &Measured) -> Value {
@@ -113,7 +116,8 @@ fn print(out: &mut dyn Write, requested: u64, ours: &Measured, system: Option<&M
     if let Some(system) = system.filter(|system| system.seconds.min(ours.seconds) >= MIN_COMPARED_SECONDS) {
         writeln!(out, "{}", verdict(ours, system))?;
     }
-    write!(out, "Every byte was written. Each allocator ran in its own process")?;
+    let who = if system.is_some() { "Each allocator" } else { "The replay" };
+    write!(out, "Every byte was written. {who} ran in its own process")?;
     match ours.start_resident_bytes {
         Some(bytes) => writeln!(out, ", which began with {} resident.", Bytes(bytes)),
         None => writeln!(out, "."),
@@ -126,12 +130,9 @@ fn verdict(ours: &Measured, system: &Measured) -> String {
         ratio if 1.0 / ratio >= 1.05 => format!("took {:.1} times as long as", 1.0 / ratio),
         _ => "ran as fast as".into(),
     };
-    let memory = ours.peak_resident_bytes.zip(system.peak_resident_bytes).map(|(ours, system)| match (100.0
-        * ours as f64
-        / system as f64
-        - 100.0)
-        .round()
-    {
+    let peaks = ours.peak_resident_bytes.zip(system.peak_resident_bytes);
+    let percent = peaks.map(|(ours, system)| (100.0 * ours as f64 / system as f64 - 100.0).round());
+    let memory = percent.map(|percent| match percent {
         0.0 => ", in the same memory".into(),
         change => format!(", in {}% {} memory", change.abs(), if change < 0.0 { "less" } else { "more" }),
     });

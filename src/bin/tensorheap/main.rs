@@ -13,15 +13,22 @@ use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Args, Parser, ValueEnum};
+use clap::builder::{PathBufValueParser, TypedValueParser};
+use clap::error::ErrorKind;
+use clap::{Args, CommandFactory, Parser, ValueEnum};
 use tensorheap::trace::{AllocTrace, Bytes, Plain};
 use tensorheap::{Error, Result};
 
-use files::Source;
+use files::{Output, Source};
+
+const EXAMPLES: &str = "Examples:
+  tensorheap replay run.csv
+  tensorheap replay run.csv --device simulated --capacity 80GB
+  tensorheap estimate step.jsonl --budget 50% --plot step.svg";
 
 /// Replay allocation traces, and estimate the memory of a step before running it.
 #[derive(Parser)]
-#[command(name = "tensorheap", version)]
+#[command(name = "tensorheap", version, after_help = EXAMPLES)]
 enum Command {
     /// Replay an allocation trace (CSV) in host memory, or on a simulated GPU
     ///
@@ -43,7 +50,7 @@ struct Common {
     #[arg(long)]
     json: bool,
     /// Draw memory over time into this SVG file
-    #[arg(long, value_name = "FILE.svg")]
+    #[arg(long, value_name = "FILE.svg", value_parser = PathBufValueParser::new().try_map(files::plot_path))]
     plot: Option<PathBuf>,
 }
 
@@ -77,7 +84,8 @@ enum Device {
 impl Replay {
     fn run(&self, out: &mut dyn Write) -> Result<()> {
         if self.device == Device::Host && (self.capacity.is_some() || self.repeat.is_some()) {
-            return Err(Error::InvalidArgument("--capacity and --repeat need --device simulated".into()));
+            let conflict = "--capacity and --repeat need --device simulated";
+            Command::command().error(ErrorKind::ArgumentConflict, conflict).exit();
         }
         let source = Source::new(&self.common)?;
         let trace = source.read(|reader| AllocTrace::read(reader))?;
@@ -89,7 +97,7 @@ impl Replay {
 }
 
 fn main() -> ExitCode {
-    let mut out = BufWriter::new(io::stdout().lock());
+    let mut out = BufWriter::new(Output::new());
     let result = match Command::parse() {
         Command::Replay(replay) => replay.run(&mut out),
         Command::Estimate(options) => estimate::run(&options, &mut out),
@@ -97,10 +105,6 @@ fn main() -> ExitCode {
     };
     match result.and(out.flush().map_err(Error::from)) {
         Ok(()) => ExitCode::SUCCESS,
-        // Whoever read the output, such as `head`, has seen enough.
-        Err(Error::Io { path: None, source, .. }) if source.kind() == io::ErrorKind::BrokenPipe => {
-            ExitCode::SUCCESS
-        }
         Err(error) => {
             let _ = writeln!(io::stderr(), "error: {}", Plain(&error.to_string()));
             ExitCode::FAILURE
