@@ -111,7 +111,6 @@ fn casts<T: Element>(stream: &Stream, values: impl Iterator<Item = T>) -> Result
     assert_same(&device.cast::<bf16>()?, &host.cast()?)
 }
 
-/// On the stand-in these are also more elements than the grid has threads.
 #[test]
 fn casts_round_as_the_host_does() {
     with_pages(|rig| {
@@ -123,6 +122,20 @@ fn casts_round_as_the_host_does() {
         let fractions = [0, 0x1000, 0x3000, 0x8000, 0x1_8000, 0x40_0000, 0x7f_8000, 0x7f_f000];
         let ties = (0..512u32).flat_map(|top| fractions.map(|fraction| top << 23 | fraction));
         casts(&stream, ties.flat_map(|bits| [bits.wrapping_sub(1), bits, bits + 1]).map(f32::from_bits))
+    });
+}
+
+/// More elements than the grid has threads, in a number that is no multiple of a block's.
+#[test]
+fn each_thread_takes_several_elements() {
+    with_pages(|rig| {
+        let [stream] = rig.streams();
+        let rows = if rig.standin.is_some() { 83 } else { 50_021 };
+        let (mut y, x) = (counting::<f32>(&[rows, 101]), counting::<bf16>(&[101, rows]));
+        let mut sum = y.to_device(stream.clone())?;
+        y.add_scaled(0.1, &x.transpose(0, 1)?)?;
+        sum.add_scaled(0.1, &x.to_device(stream)?.transpose(0, 1)?)?;
+        assert_same(&sum, &y)
     });
 }
 

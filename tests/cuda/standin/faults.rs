@@ -71,6 +71,33 @@ fn job_with_fault(spec: Spec, calls: u64, code: u32) -> Option<&'static str> {
 }
 
 #[test]
+fn after_a_failed_fork_the_stream_runs_no_work_until_the_capture_ends() -> Result<()> {
+    for calls in 0.. {
+        let gpu = plug(Spec::default());
+        let cuda = Cuda::new(gpu.ordinal())?;
+        let (main, side) = (cuda.new_stream()?, cuda.new_stream()?);
+        let mut buffer = marked(&main, 1024, 1)?;
+        let (_, failed_call) = main.capture(|capture| {
+            gpu.fail_after(calls, UNKNOWN);
+            let forked = capture.fork(&side);
+            let failed_call = gpu.heal();
+            // Work that is let through must be captured, or come after the marks.
+            if buffer.arg_mut(&side).is_ok() {
+                side.cudarc().memset_zeros(&mut buffer)?;
+            } else {
+                assert!(forked.is_err());
+            }
+            Ok(failed_call)
+        })?;
+        assert_marked(&side, &marked(&side, 1024, 2)?, 2)?;
+        if failed_call.is_none() {
+            break;
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn opening_may_fail_at_any_call_and_then_works() {
     for calls in 0.. {
         let gpu = plug(Spec::default());
