@@ -130,6 +130,22 @@ fn reused_on_a_and_first_used_on_b() {
     });
 }
 
+/// The stream in the middle has a wait and no work, and must not pass for idle.
+#[test]
+fn memory_passes_through_a_stream_that_never_uses_it() {
+    on_device(|rig| {
+        let [a, b, c] = rig.streams();
+        rig.cuda.set_cap(Some(BIG + 4 * MIB))?;
+        let first = marked(&a, BIG, 1)?;
+        rig.stall(a.cudarc());
+        let seen_by_a = sample(&a, &first)?;
+        drop(first);
+        drop(b.alloc::<u8>(BIG)?);
+        assert_marked(&c, &marked(&c, BIG, 2)?, 2)?;
+        assert_marked(&a, &seen_by_a, 1)
+    });
+}
+
 #[test]
 fn reserved_stays_bounded_when_the_host_runs_ahead() {
     on_device(|rig| {

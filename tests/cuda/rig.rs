@@ -34,9 +34,14 @@ pub struct Rig<'a> {
     pub standin: Option<&'a Gpu>,
 }
 
-/// Runs `test` with pages and then with plain segments.
+/// Runs `test` with pages and with plain segments. A GPU's pace lies between the stand-in's two.
 pub fn on_device(test: impl Fn(&Rig<'_>) -> Result<()>) {
-    both_kinds().into_iter().for_each(|spec| on_one(spec, &test));
+    for spec in both_kinds() {
+        on_one(spec, &test);
+        if !is_real() {
+            on_one(Spec { is_eager: true, ..spec }, &test);
+        }
+    }
 }
 
 pub fn with_pages(test: impl Fn(&Rig<'_>) -> Result<()>) {
@@ -67,7 +72,7 @@ impl Rig<'_> {
         [(); N].map(|()| self.cuda.new_stream().unwrap())
     }
 
-    /// Keeps later work on `stream` queued for a while, so that a missing wait shows. The stand-in always does.
+    /// Keeps later work on `stream` queued for a while, so that a missing wait shows. The stand-in has its own pace.
     pub fn stall(&self, stream: &CudaStream) {
         extern "C" fn sleep(_: *mut c_void) {
             std::thread::sleep(Duration::from_millis(50));

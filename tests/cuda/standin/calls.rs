@@ -177,7 +177,7 @@ fn the_host_waits_for_a_copy_between_devices() -> Result<()> {
 #[test]
 fn a_full_device_is_out_of_memory_and_other_page_sizes_work() -> Result<()> {
     for granularity in [None, Some(64 << 10), Some(2 * MIB), Some(16 * MIB)] {
-        let gpu = plug(Spec { capacity_bytes: 3 * BIG, granularity });
+        let gpu = plug(Spec { capacity_bytes: 3 * BIG, granularity, ..Spec::default() });
         let stream = Cuda::new(gpu.ordinal())?.new_stream()?;
         let theirs = stream.cudarc().alloc_zeros::<u8>(BIG)?;
         drop(marked(&stream, BIG, 1)?);

@@ -10,11 +10,13 @@ pub struct Spec {
     pub capacity_bytes: usize,
     /// The unit of the virtual memory calls, or `None` for a device that lacks them.
     pub granularity: Option<usize>,
+    /// Whether work runs as soon as it is queued, as on a GPU that keeps up with the host.
+    pub is_eager: bool,
 }
 
 impl Default for Spec {
     fn default() -> Self {
-        Self { capacity_bytes: 8 << 30, granularity: Some(2 << 20) }
+        Self { capacity_bytes: 8 << 30, granularity: Some(2 << 20), is_eager: false }
     }
 }
 

@@ -118,6 +118,9 @@ impl Device {
             later => self.fault = later.map(|(calls, code)| (calls - 1, code)),
         }
         let outcome = call(self);
+        if self.memory.spec.is_eager {
+            self.run(|_| true);
+        }
         self.status(name, outcome)
     }
 
