@@ -8,21 +8,21 @@ impl<O: Os> PageHeap<O> {
     pub fn check(&self, in_use: &[Span]) -> Vec<Span> {
         let books = self.books();
         assert_eq!(books.in_transit.first(), None);
-        assert_eq!(books.used, in_use.iter().map(|span| span.len()).sum(), "a span has leaked");
+        assert_eq!(books.used, in_use.iter().map(|span| span.len()).sum::<usize>(), "a span has leaked");
         assert!(
             in_use.iter().all(|span| matches!(span.state(), State::Slab | State::Large | State::Separate))
         );
 
         let mut spans = in_use.to_vec();
         for (set, state) in [(&books.warm, State::Warm), (&books.cold, State::Cold)] {
-            assert_eq!(set.bytes(), set.longest_first().map(|span| span.len()).sum());
+            assert_eq!(set.bytes(), set.longest_first().map(|span| span.len()).sum::<usize>());
             for span in set.longest_first() {
                 assert_eq!(span.state(), state);
                 assert!(set.best_fit(span.len(), |_| true).is_some(), "a span is in too low a bin");
                 spans.push(span);
             }
         }
-        assert_eq!(books.mapped, spans.iter().map(|span| span.len()).sum());
+        assert_eq!(books.mapped, spans.iter().map(|span| span.len()).sum::<usize>());
 
         spans.sort_by_key(|span| span.extent().start);
         for &span in &spans {

@@ -171,7 +171,7 @@ impl Slabs {
                 }
                 assert_eq!(
                     pool.free_blocks,
-                    pool.partial.iter().map(|slab| slab.free_blocks.get() as usize).sum()
+                    pool.partial.iter().map(|slab| slab.free_blocks.get() as usize).sum::<usize>()
                 );
             }
         }
@@ -179,7 +179,7 @@ impl Slabs {
         for slab in slabs {
             assert_eq!(
                 slab.free_blocks.get(),
-                slab.free_bits.iter().map(|word| word.get().count_ones()).sum()
+                slab.free_bits.iter().map(|word| word.get().count_ones()).sum::<u32>()
             );
         }
     }

@@ -84,7 +84,7 @@ impl ThreadCache {
     /// Checks its accounts, and lists all the blocks that it holds.
     #[cfg(any(test, fuzzing))]
     pub fn check(&self) -> Vec<Extent> {
-        let capacity_bytes = Class::all().map(|class| self.bin(class).capacity() * class.size()).sum();
+        let capacity_bytes: usize = Class::all().map(|class| self.bin(class).capacity() * class.size()).sum();
         assert!(self.capacity_bytes.get() == capacity_bytes && capacity_bytes <= THREAD_BYTES);
         let mut held = Vec::new();
         for class in Class::all().filter(|&class| !self.bin(class).storage().is_empty()) {
