@@ -21,6 +21,7 @@ mod access;
 mod any;
 mod borrowed;
 mod create;
+#[cfg(feature = "cuda")]
 mod device;
 pub(crate) mod element;
 #[cfg(feature = "files")]
@@ -50,8 +51,7 @@ pub use memory::{DefaultMemory, Device, Memory};
 pub use typed::Tensor;
 pub use vec::Refused;
 
-// Empty without the feature `cuda`.
-#[allow(unused_imports)]
+#[cfg(feature = "cuda")]
 pub use device::*;
 
 pub(crate) use create::require_len;

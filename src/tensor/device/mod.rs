@@ -1,7 +1,5 @@
 //! Tensors on device memory.
 
-#![cfg(feature = "cuda")]
-
 mod backend;
 mod copies;
 
