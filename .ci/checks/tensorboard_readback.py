@@ -4,7 +4,7 @@ import math
 import sys
 import time
 
-from tensorboard.backend.event_processing import event_accumulator  # type: ignore[import-untyped]
+from tensorboard.backend.event_processing import event_accumulator
 
 
 def read_values(folder: str) -> dict[str, list[float]]:

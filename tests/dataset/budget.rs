@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use tensorheap::TensorHeap;
 use tensorheap::arena::{Budget, Budgeted, Charge, Reclaim};
+use tensorheap::policy::Manager;
 use tensorheap::policy::dataset::{DatasetOptions, Eviction, PreloadState};
 use tensorheap::tensor::Tensor;
 
@@ -37,6 +38,22 @@ fn it_gives_back_no_more_than_is_needed_and_refills() {
         read(&cache, 20..30);
         assert_eq!(cache.stats().samples, 10);
     }
+}
+
+#[test]
+fn under_a_manager_samples_go_after_idle_storage_and_before_checkpoints() {
+    let manager = Manager::new(10 * KIB);
+    let zeros = |kib: usize| manager.pool().zeros::<u8>(&[kib * KIB]).unwrap();
+    manager.checkpoints().store("activations", zeros(4), 1.0).unwrap();
+    drop(zeros(2));
+    let cache = under(manager.budget()).build_fn(0..100, load);
+    cache.preload().wait();
+    assert_eq!(cache.stats().samples, 4);
+    let _in_place_of_idle_storage = manager.budget().charge(2 * KIB).unwrap();
+    assert_eq!(cache.stats().samples, 4);
+    let _in_place_of_samples = zeros(4);
+    assert_eq!((cache.stats().samples, manager.stats().peak_bytes), (0, 10 * KIB));
+    assert!(manager.checkpoints().get::<u8>("activations").is_ok());
 }
 
 #[test]

@@ -67,6 +67,19 @@ impl fmt::Display for Metric {
 pub trait Observer: Send + Sync + 'static {
     /// Called on the thread that did the work, with none of the cache's locks held. A panic here
     /// unwinds through `get`; on the cache's own threads it becomes that sample's error, or ends the preload.
+    ///
+    /// ```
+    /// # use {std::time::Duration, tensorheap::policy::dataset::{Metric, Observer}};
+    /// struct SlowReads;
+    ///
+    /// impl Observer for SlowReads {
+    ///     fn record(&self, dataset: &str, metric: Metric, duration: Duration) {
+    ///         if metric == Metric::CacheMiss && duration > Duration::from_secs(1) {
+    ///             eprintln!("{dataset}: a read took {duration:?}");
+    ///         }
+    ///     }
+    /// }
+    /// ```
     fn record(&self, dataset: &str, metric: Metric, duration: Duration);
 }
 

@@ -41,6 +41,17 @@ use crate::tensor::{AnyTensor, Element, Memory, Tensor};
 /// ```
 pub trait Sample: Send + Sync + 'static {
     /// Puts on the scale what this value points to, but not the value itself.
+    ///
+    /// ```
+    /// # use tensorheap::policy::dataset::{Sample, Scale};
+    /// struct Tokens(Vec<u32>);
+    ///
+    /// impl Sample for Tokens {
+    ///     fn weigh(&self, scale: &mut Scale) {
+    ///         self.0.weigh(scale);
+    ///     }
+    /// }
+    /// ```
     fn weigh(&self, scale: &mut Scale);
 }
 

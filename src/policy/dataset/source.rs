@@ -54,9 +54,23 @@ pub trait Source: Send + Sync + 'static {
     type Sample: Sample;
 
     /// Every id, in the order to preload them. A preload walks them once.
+    ///
+    /// ```
+    /// # use tensorheap::policy::dataset::Source;
+    /// fn every_tenth<S: Source>(source: &S) -> Vec<S::Id> {
+    ///     source.ids().step_by(10).collect()
+    /// }
+    /// ```
     fn ids(&self) -> impl Iterator<Item = Self::Id> + Send;
 
     /// How many ids there are: the total of a preload's progress.
+    ///
+    /// ```
+    /// # use tensorheap::policy::dataset::Source;
+    /// fn batches_of_32(source: &impl Source) -> usize {
+    ///     source.len().div_ceil(32)
+    /// }
+    /// ```
     fn len(&self) -> usize;
 
     /// Loads one sample. Several threads may call it at once.
@@ -67,6 +81,13 @@ pub trait Source: Send + Sync + 'static {
     /// error of your own.
     ///
     /// [`Error::other`]: crate::Error::other
+    ///
+    /// ```
+    /// # use tensorheap::policy::dataset::Source;
+    /// fn unreadable<S: Source>(source: &S) -> Vec<S::Id> {
+    ///     source.ids().filter(|id| source.load(id).is_err()).collect()
+    /// }
+    /// ```
     #[doc(alias = "_load_tensor_for_cache")]
     fn load(&self, id: &Self::Id) -> Result<Self::Sample>;
 }
