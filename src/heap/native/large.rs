@@ -34,6 +34,7 @@ impl<O: Os> LargeBlocks<'_, O> {
             && let Some(span) = self.pages.allocate_separate(len)
         {
             span.zeroed.set(true);
+            self.pages.purge_at_least(self.sparseness.take_waste());
             return Ok(span.extent().start);
         }
         let (span, zeros) = self.pages.allocate(Request::new(len, align), State::Large)?;

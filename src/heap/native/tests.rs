@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::Contents;
 use super::model::{self, Block, Model};
+use super::pages::State;
 use super::small::ThreadCache;
 use crate::heap::{Settings, Stats};
 use crate::os::{Addr, FRAME, Os};
@@ -132,6 +133,15 @@ fn idle_frames_are_moved_before_new_ones_are_faulted() {
 }
 
 #[test]
+fn recently_written_pages_go_before_a_tighter_fit() {
+    let mut model = Model::new(4096);
+    let [old, _, _, recent, _] = [4, 1, 64, 6, 1].map(|size| model.take(size * MIB));
+    model.give(recent);
+    model.give(old);
+    assert_eq!(model.take(4 * MIB), recent);
+}
+
+#[test]
 fn a_growing_block_is_extended_or_remapped() {
     let mut model = Model::new(4096);
     let first = model.take(16 * MIB);
@@ -155,17 +165,27 @@ fn sparse_tables_are_learnt_and_unlearnt() {
     let mut model = Model::new(4096);
     let mut table = |dense: bool| {
         let block = model.allocate(0, bytes(16 * MIB), Contents::Zeros, 0).unwrap();
-        let was_cleared = model.heap.pages.os.is_resident(block + 8 * MIB);
+        let was_bet = model.heap.pages.map.get(block).unwrap().state() == State::Separate;
         let mut block = model.blocks.pop().unwrap();
         if dense {
             block.write(1);
         }
         // SAFETY: it is ours. The model would read all of it first.
         unsafe { model.heap.free(&model.caches[0], block.addr, block.layout) };
-        was_cleared
+        was_bet
     };
-    let cleared = [true, true, false, false, false, true, true, false, false].map(&mut table);
-    assert_eq!(cleared, [false, true, true, true, false, false, true, true, true]);
+    let bets = [true, true, false, false, false, true, true, false, false].map(&mut table);
+    assert_eq!(bets, [false, false, false, false, true, true, false, false, false]);
+}
+
+#[test]
+fn what_it_took_to_learn_of_sparse_tables_goes_back() {
+    let mut model = Model::new(4096);
+    for size in [64, 16, 32] {
+        let table = model.allocate(0, bytes(size * MIB), Contents::Zeros, 0).unwrap();
+        model.give(table);
+    }
+    assert!(model.resident() < MIB);
 }
 
 #[test]

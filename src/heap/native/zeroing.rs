@@ -4,8 +4,8 @@
 //! hardly touched, and is best served by fresh small pages that cost nothing until they are. Nothing in
 //! the request tells the two apart, so a few pages of each big zeroed block are sampled when it is freed.
 
-use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicI32, AtomicUsize};
 
 use super::pages::{PAGE, Span, State, Zeros};
 use crate::os::{Addr, Extent, Os};
@@ -30,25 +30,28 @@ const MOST_EVIDENCE: i32 = 32;
 /// with zeros, or only read, looks sparse every time.
 const DOUBT_FACTOR: i32 = 8;
 
-/// Clearing goes from the end in steps of this size, so that the start, which the program will use
-/// first, is what stays in the processor's caches.
-const CLEAR_STEP: usize = 256 << 10;
-
 /// Whether the program's zeroed blocks have been sparse. Races between threads only blur the guess.
 pub struct Sparseness {
     evidence: AtomicI32,
     doubt: AtomicI32,
+    /// The bytes made resident for sparse blocks since the last dense one.
+    wasted: AtomicUsize,
 }
 
 impl Sparseness {
     pub const fn new() -> Self {
-        Self { evidence: AtomicI32::new(0), doubt: AtomicI32::new(0) }
+        Self { evidence: AtomicI32::new(0), doubt: AtomicI32::new(0), wasted: AtomicUsize::new(0) }
     }
 
     /// Whether to serve the next big zeroed block as a sparse one.
     pub fn bet_on_sparse(&self) -> bool {
         let spend = |evidence| (evidence >= CONVINCED).then(|| evidence - 1);
         self.evidence.fetch_update(Relaxed, Relaxed, spend).is_ok()
+    }
+
+    /// How much warm memory it took to learn that the blocks are sparse. It says so once.
+    pub fn take_waste(&self) -> usize {
+        self.wasted.swap(0, Relaxed)
     }
 
     /// Learns from a zeroed block of at least [`SPARSE_MIN`] bytes that is about to be freed.
@@ -62,6 +65,11 @@ impl Sparseness {
         let is_touched =
             |&page: &Addr| if was_bet { os.is_resident(page) } else { unsafe { holds_data(page) } };
         let is_sparse = sample(block).filter(is_touched).nth(SPARSE_SAMPLES).is_none();
+        if !is_sparse {
+            self.wasted.store(0, Relaxed);
+        } else if !was_bet {
+            self.wasted.fetch_add(span.len(), Relaxed);
+        }
         let evidence = self.evidence.load(Relaxed);
         let evidence = if is_sparse {
             (evidence + SPARSE_WEIGHT).min(MOST_EVIDENCE)
@@ -97,25 +105,13 @@ unsafe fn holds_data(page: Addr) -> bool {
 ///
 /// The caller owns `block`.
 pub unsafe fn clear(block: Extent, zeros: &Zeros) {
+    // SAFETY: it is given only parts of the block.
+    let clear = |part: Extent| unsafe { part.start.as_ptr::<u8>().write_bytes(0, part.len()) };
     let mut rest = block;
-    for &zero in zeros.iter().rev().filter(|zero| !zero.is_empty()) {
+    for &zero in zeros.iter().filter(|zero| !zero.is_empty()) {
         let [before, after] = rest.around(zero);
-        // SAFETY: a part of the block.
-        unsafe { clear_backwards(after) };
-        rest = before;
+        clear(before);
+        rest = after;
     }
-    // SAFETY: a part of the block.
-    unsafe { clear_backwards(rest) };
-}
-
-/// # Safety
-///
-/// The caller owns `extent`.
-unsafe fn clear_backwards(mut extent: Extent) {
-    while !extent.is_empty() {
-        let start = (extent.end - 1).align_down(CLEAR_STEP).max(extent.start);
-        // SAFETY: a part of the extent.
-        unsafe { start.as_ptr::<u8>().write_bytes(0, extent.end - start) };
-        extent.end = start;
-    }
+    clear(rest);
 }

@@ -33,7 +33,8 @@ struct Frame {
 impl<'a> Restore<'a> {
     /// Plans to bring back `targets`, which are restorable and which the caller has locked.
     pub(crate) fn new<V, R>(graph: &Graph<V, R>, targets: &'a [ValueId]) -> Self {
-        let mut restore = Self { targets, stack: Vec::new(), owed: BTreeMap::new(), planned: BTreeSet::new() };
+        let mut restore =
+            Self { targets, stack: Vec::new(), owed: BTreeMap::new(), planned: BTreeSet::new() };
         let missing = targets.iter().filter(|&&id| graph.get(id).is_none());
         missing.filter_map(|&id| graph.producer(id)).for_each(|recipe| restore.plan(graph, recipe));
         restore

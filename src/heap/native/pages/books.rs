@@ -4,6 +4,7 @@ use std::ops::{Deref, DerefMut};
 
 use super::decay::Decay;
 use super::free_set::FreeSet;
+use super::heat::Heat;
 use super::span::Records;
 use super::{PAGE, PageMap, Span, SpanList, State};
 use crate::heap::Settings;
@@ -33,6 +34,7 @@ pub struct Ledger {
     /// Whether any frame was ever advised to be huge.
     pub has_huge_frames: bool,
     pub decay: Decay,
+    pub heat: Heat,
     records: Records,
 }
 
@@ -51,6 +53,7 @@ impl Ledger {
             machine: None,
             has_huge_frames: false,
             decay: Decay::new(),
+            heat: Heat::new(),
             records: Records::new(),
         }
     }
@@ -111,7 +114,10 @@ impl<O: Os> Books<'_, O> {
             State::Warm => self.warm.insert(span),
             State::Cold => self.cold.insert(span),
             State::InTransit => self.in_transit.push_front(span),
-            _ => self.used += extent.len(),
+            _ => {
+                self.used += extent.len();
+                span.written.set(self.heat.write(extent.len()));
+            }
         }
         span
     }
@@ -170,6 +176,7 @@ impl<O: Os> Books<'_, O> {
         }
         let warm = self.warm.bytes();
         self.decay.observe(warm);
+        self.heat.take(extent);
     }
 
     /// Changes the pages of a span in use. Those it gains must be in no span; those it loses are then in none.

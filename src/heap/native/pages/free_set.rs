@@ -53,16 +53,26 @@ impl FreeSet {
 
     /// Nearly the shortest span that `fits`, which none under `len` bytes does.
     pub fn best_fit(&self, len: usize, fits: impl Fn(Span) -> bool) -> Option<Span> {
-        successors(self.occupied_from(bin_of(len)), |bin| self.occupied_from(bin + 1)).find_map(|bin| {
-            let candidates = self.bins[bin].iter().take(CANDIDATES_PER_BIN);
+        self.bins_from(len).find_map(|bin| {
+            let candidates = bin.iter().take(CANDIDATES_PER_BIN);
             candidates.filter(|&span| fits(span)).min_by_key(|span| span.len())
         })
+    }
+
+    /// All spans, from the bin of those of `len` bytes up.
+    pub fn shortest_first(&self, len: usize) -> impl Iterator<Item = Span> {
+        self.bins_from(len).flat_map(SpanList::iter)
     }
 
     /// All spans, from the bin of the longest down.
     pub fn longest_first(&self) -> impl Iterator<Item = Span> {
         successors(self.occupied_below(BINS), |&bin| self.occupied_below(bin))
             .flat_map(|bin| self.bins[bin].iter())
+    }
+
+    fn bins_from(&self, len: usize) -> impl Iterator<Item = &SpanList> {
+        successors(self.occupied_from(bin_of(len)), |bin| self.occupied_from(bin + 1))
+            .map(|bin| &self.bins[bin])
     }
 
     fn occupied_from(&self, bin: usize) -> Option<usize> {

@@ -9,6 +9,7 @@ mod check;
 mod decay;
 mod fill;
 mod free_set;
+mod heat;
 mod page_map;
 mod placement;
 mod purge;
@@ -47,7 +48,7 @@ impl<O: Os> PageHeap<O> {
     pub fn allocate(&self, request: Request, state: State) -> Result<(Span, Zeros), Refusal> {
         let mut books = self.books();
         books.admit(request.len)?;
-        if let Some(window) = books.best_fit(request, State::Warm) {
+        if let Some(window) = books.hottest_fit(request) {
             books.carve(window.first, window.extent, |_| {});
             let span = books.enter(window.extent, state);
             books.note_peak();
@@ -126,6 +127,9 @@ impl<O: Os> PageHeap<O> {
     /// The caller owns the span, and nothing uses its pages any more.
     pub unsafe fn free(&self, span: Span) {
         let mut books = self.books();
+        if span.state() == State::Large {
+            books.heat.remember(span.extent(), span.written.get());
+        }
         if span.state() != State::Separate {
             books.release(span, State::Warm);
             return self.unlock_and_tend(books);

@@ -1,10 +1,16 @@
-//! Where a request goes when no warm span fits it: the free window with the fewest cold bytes.
+//! Where a request goes: to the hottest place in a warm span that fits it, or else to the free window with
+//! the fewest cold bytes.
 
-use std::iter::successors;
+use std::cmp::Reverse;
+use std::iter::{once, successors};
 
 use super::books::Books;
 use super::{PAGE, Span, State};
 use crate::os::{Addr, Extent, FRAME, Os, Refusal};
+
+/// How many warm spans, from the tightest up, are searched for hot pages: hotter places against time under
+/// the lock.
+const HOT_CANDIDATES: usize = 8;
 
 /// How many of the longest warm spans are tried as the core of a window: fewer cold bytes against time
 /// under the lock.
@@ -53,6 +59,23 @@ impl<O: Os> Books<'_, O> {
         let set = if state == State::Warm { &self.warm } else { &self.cold };
         let first = set.best_fit(request.len, |span| request.place(span.extent()).is_some())?;
         Some(Window { first, extent: request.place(first.extent())? })
+    }
+
+    /// A window in one warm span: the best fit, unless either end of another is hotter.
+    pub fn hottest_fit(&self, request: Request) -> Option<Window> {
+        let tightest = self.best_fit(request, State::Warm)?;
+        // Shorter requests fill up the partly used frames, which nothing else can use or move.
+        if request.len < FRAME {
+            return Some(tightest);
+        }
+        let roomy = self.warm.shortest_first(request.len).take(HOT_CANDIDATES);
+        let ends = roomy.filter(|span| span.len() >= request.len).flat_map(|first| {
+            let room = first.extent();
+            let places =
+                [room, Extent::between(room.end - request.len, room.end)].map(|room| request.place(room));
+            places.into_iter().flatten().map(move |extent| Window { first, extent })
+        });
+        once(tightest).chain(ends).min_by_key(|window| Reverse(self.heat.of(window.extent)))
     }
 
     pub fn warmest_window(&self, request: Request) -> Option<Window> {

@@ -182,7 +182,7 @@ impl<O: Os> PageHeap<O> {
     }
 
     /// Purges whole frames, and breaks some up only if those are not enough.
-    fn purge_at_least(&self, bytes: usize) {
+    pub fn purge_at_least(&self, bytes: usize) {
         let mut purged = 0;
         for unit in [FRAME, self.os.page_size()] {
             let wanted = bytes.saturating_sub(purged);

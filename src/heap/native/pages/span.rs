@@ -6,6 +6,7 @@ use std::ops::Deref;
 use std::ptr::NonNull;
 
 use super::SpanList;
+use super::heat::Moment;
 use crate::os::{Extent, Os};
 
 /// Records are mapped this many bytes at a time: fewer system calls against idle addresses.
@@ -40,6 +41,8 @@ pub enum State {
 pub struct Record {
     pub(super) extent: Cell<Extent>,
     pub(super) links: Cell<Option<[Span; 2]>>,
+    /// When a span in use was handed out.
+    pub(super) written: Cell<Moment>,
     pub(super) state: Cell<State>,
     /// Whether a large block was asked for zeroed.
     pub zeroed: Cell<bool>,
@@ -48,7 +51,7 @@ pub struct Record {
     /// The number of bits set in `free_bits`.
     pub free_blocks: Cell<u32>,
     /// One bit for each block of a slab, set if it is free.
-    pub free_bits: [Cell<u64>; 11],
+    pub free_bits: [Cell<u64>; 8],
 }
 
 const _: () = assert!(size_of::<Record>() == 128);
