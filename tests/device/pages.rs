@@ -1,6 +1,6 @@
 //! Moving pages instead of creating them.
 
-use tensorheap::device::Block;
+use tensorheap::device::{Access, Block, CachingAllocator, SimulatedDriver};
 
 use crate::{Lane, MIB, Rig, Strict};
 
@@ -51,7 +51,7 @@ fn emptying_the_cache_takes_idle_pages_out_of_a_view_in_use() {
     let stitched = rig.written(&lane, 20 * MIB);
     rig.allocator.empty_cache().unwrap();
     assert_eq!(rig.allocator.stats().reserved_bytes, 84 * MIB);
-    rig.queue(&lane, &stitched, tensorheap::device::Access::Write);
+    rig.queue(&lane, &stitched, Access::Write);
 }
 
 #[test]
@@ -78,7 +78,7 @@ fn stale_views_are_unmapped_but_never_under_queued_work() {
 
 #[test]
 fn addresses_are_used_again_after_the_cache_is_emptied() {
-    let allocator = tensorheap::device::CachingAllocator::new(tensorheap::device::SimulatedDriver::default());
+    let allocator = CachingAllocator::new(SimulatedDriver::default());
     let stream = allocator.add_stream(0);
     let round = |_| {
         let (scratch, output) = (stream.allocate(8 << 30).unwrap(), stream.allocate(4 * MIB).unwrap());
@@ -88,4 +88,48 @@ fn addresses_are_used_again_after_the_cache_is_emptied() {
     };
     let outputs: Vec<_> = (0..20).map(round).collect();
     assert!(outputs.iter().all(|output| output.address() < 130 << 30));
+}
+
+#[test]
+fn small_blocks_do_not_cut_off_the_free_end_of_the_large_ones() {
+    let rig = Rig::new(true, 1 << 30);
+    let lane = rig.lane(0);
+    let sizes = [3 * MIB + 512].into_iter().chain([MIB / 8; 16]).cycle().take(17 * 20);
+    let _blocks: Vec<_> = sizes.map(|bytes| rig.written(&lane, bytes)).collect();
+    let stats = rig.allocator.stats();
+    assert_eq!((stats.reserved_bytes, stats.moved_bytes), (102 * MIB, 0));
+}
+
+#[test]
+fn a_block_is_stitched_from_more_holes_than_a_search_usually_looks_at() {
+    let allocator = CachingAllocator::new(SimulatedDriver::default());
+    let stream = allocator.add_stream(0);
+    let blocks: Vec<_> = (0..2000).map(|_| stream.allocate(2 * MIB).unwrap()).collect();
+    let _kept: Vec<_> = blocks.into_iter().skip(1).step_by(2).collect();
+    drop(stream.allocate(2000 * MIB).unwrap());
+    let first = allocator.stats();
+    drop(stream.allocate(2000 * MIB).unwrap());
+    assert_eq!((first.reserved_bytes, allocator.stats().driver_calls), (4000 * MIB, first.driver_calls));
+}
+
+#[test]
+fn the_smallest_hole_that_fits_is_taken_and_the_lowest_on_a_tie() {
+    let allocator = CachingAllocator::new(SimulatedDriver::default());
+    let stream = allocator.add_stream(0);
+    let mut rng = fastrand::Rng::with_seed(1);
+    // Close sizes, so that bins hold several, and many of each.
+    let sizes: Vec<_> = (0..600).map(|_| 8 * MIB + 16384 * rng.usize(..64)).collect();
+    let pairs = sizes.iter().map(|&bytes| [bytes, 64 * MIB].map(|it| stream.allocate(it).unwrap()));
+    let (mut holes, _walls): (Vec<_>, Vec<_>) = pairs.map(|[hole, wall]| (hole, wall)).unzip();
+    let mut free: Vec<_> = holes.iter().map(|block| (block.len(), block.address())).collect();
+    free.sort_unstable();
+    rng.shuffle(&mut holes);
+    holes.clear();
+    assert_eq!(allocator.stats().largest_free_bytes, free[599].0);
+    for _ in 0..300 {
+        let bytes = rng.usize(8 * MIB..8 * MIB + MIB / 2);
+        let (_, best) = free.remove(free.partition_point(|&(size, _)| size < bytes));
+        holes.push(stream.allocate(bytes).unwrap());
+        assert_eq!(holes[holes.len() - 1].address(), best);
+    }
 }

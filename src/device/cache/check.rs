@@ -38,7 +38,8 @@ impl<D: Driver> Cache<D> {
         assert_eq!(pooled, total(&|span| span.state == State::Free));
 
         for (&id, view) in &self.views.all {
-            assert_eq!(view.blocks, self.views.loans.values().filter(|loan| loan.view == id).count());
+            let blocks = self.views.loans.iter().filter(|(_, loan)| loan.view == id);
+            assert_eq!(view.block_bytes, blocks.map(|(&block, _)| self.spans[block].size).sum::<usize>());
             assert!(view.homes().all(|home| self.homes.pages.contains_key(&home)));
         }
     }

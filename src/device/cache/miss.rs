@@ -51,9 +51,9 @@ impl<D: Driver> Cache<D> {
             return Ok(id);
         }
         // A captured stream cannot wait for others, and the host should not while it can grow.
-        if !self.has_idle_pages(request) && self.streams[request.stream].capture.is_none() {
+        if self.streams[request.stream].capture.is_none() {
             let fences = self.unfinished(request);
-            if !fences.is_empty() {
+            if !fences.is_empty() && !self.has_idle_pages(request) {
                 if let Some(id) = self.grow_within(request, self.slack.before_waiting(situation))? {
                     return Ok(id);
                 }
@@ -110,7 +110,7 @@ impl<D: Driver> Cache<D> {
             return Ok(None);
         }
         let Some(page) = self.page else { return unless_exhausted(self.add_segment(request)) };
-        let grown = unless_exhausted(self.add_pages(request.stream, growth, page))?;
+        let grown = unless_exhausted(self.add_pages(request, growth, page))?;
         Ok(grown.and_then(|()| self.take_own(request)))
     }
 

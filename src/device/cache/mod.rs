@@ -48,7 +48,7 @@ use crate::Result;
 const GRAIN: usize = 512;
 /// Requests up to this share pages with each other only. More strands free memory among them; less
 /// lets them break up the large runs.
-const SMALL_LIMIT: usize = 1 << 20;
+const SMALL_LIMIT: usize = 256 << 10;
 /// No device comes near this, and sums of such sizes cannot overflow.
 const MAX_REQUEST: usize = usize::MAX >> if usize::BITS < 64 { 1 } else { 8 };
 
@@ -90,7 +90,7 @@ impl<D: Driver> Cache<D> {
             spans: Spans::default(),
             streams: Streams::new(),
             page,
-            small_limit: page.map_or(SMALL_LIMIT, |page| SMALL_LIMIT.min(page / 2)),
+            small_limit: page.map_or(segments::SMALL_LIMIT, |page| SMALL_LIMIT.min(page / 2)),
             homes: Homes::new(),
             views: Views::default(),
             pending: Vec::new(),

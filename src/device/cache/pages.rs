@@ -1,5 +1,6 @@
 //! Memory from virtual memory calls. Every page has a home: the address where it was first mapped,
-//! and where spans describe it for as long as it lives. Homes grow at one frontier.
+//! and where spans describe it for as long as it lives. Homes grow at one frontier for each
+//! class, so that a new page for small blocks does not cut off the free end of the large ones.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -7,7 +8,6 @@ use std::ops::Range;
 use super::ledger::Litter;
 use super::miss::unless_exhausted;
 use super::spans::{Class, SpanId, State};
-use super::streams::StreamId;
 use super::{Cache, Request};
 use crate::Result;
 use crate::device::Driver;
@@ -19,6 +19,12 @@ const HOME_PAGES: usize = 1 << 15;
 pub struct Homes<P> {
     /// By home address.
     pub pages: BTreeMap<u64, P>,
+    regions: [Region; Class::ALL.len()],
+}
+
+/// Where one class's new pages go. Idle pages serve either class, wherever their homes are.
+#[derive(Default)]
+struct Region {
     reservations: Vec<Range<u64>>,
     /// The [`State::Frontier`] span, and where the unmapped addresses above it end.
     frontier: Option<(SpanId, u64)>,
@@ -26,12 +32,12 @@ pub struct Homes<P> {
 
 impl<P> Homes<P> {
     pub fn new() -> Self {
-        Self { pages: BTreeMap::new(), reservations: Vec::new(), frontier: None }
+        Self { pages: BTreeMap::new(), regions: Default::default() }
     }
 
     /// The longest run of reserved addresses with no page.
-    fn widest_gap(&self, page: usize) -> Option<Range<u64>> {
-        let gaps = self.reservations.iter().flat_map(|reservation| {
+    fn widest_gap(&self, class: Class, page: usize) -> Option<Range<u64>> {
+        let gaps = self.regions[class as usize].reservations.iter().flat_map(|reservation| {
             let mut start = reservation.start;
             let ends = self.pages.range(reservation.clone()).map(|(&home, _)| home).chain([reservation.end]);
             ends.map(move |end| std::mem::replace(&mut start, end + page as u64)..end)
@@ -43,18 +49,19 @@ impl<P> Homes<P> {
 impl<D: Driver> Cache<D> {
     /// The new memory that would serve a request in place, with the free span at the frontier.
     pub(super) fn shortfall(&self, request: Request, page: usize) -> usize {
-        let last = self.homes.frontier.and_then(|(frontier, _)| self.spans[frontier].below);
+        let frontier = self.homes.regions[request.class as usize].frontier;
+        let last = frontier.and_then(|(frontier, _)| self.spans[frontier].below);
         let free = last.map(|id| &self.spans[id]).filter(|span| {
             (span.state, span.stream, span.class) == (State::Free, request.stream, request.class)
         });
-        let free = free.filter(|_| request.class == Class::Large).map_or(0, |span| span.size);
-        request.size.saturating_sub(free).next_multiple_of(page)
+        request.size.saturating_sub(free.map_or(0, |span| span.size)).next_multiple_of(page)
     }
 
-    /// Puts `bytes` of new pages in a stream's large pool.
-    pub(super) fn add_pages(&mut self, stream: StreamId, bytes: usize, page: usize) -> Result<()> {
+    /// Puts `bytes` of new pages in the request's pool.
+    pub(super) fn add_pages(&mut self, request: Request, bytes: usize, page: usize) -> Result<()> {
+        let Request { stream, class, .. } = request;
         let pages = self.ledger.create_pages(&self.driver, bytes / page, page)?;
-        let mapped = self.frontier_for(stream, bytes, page).and_then(|frontier| {
+        let mapped = self.frontier_for(request, bytes, page).and_then(|frontier| {
             self.ledger.map(&self.driver, self.spans[frontier].address, &pages, page).map(|()| frontier)
         });
         let frontier = mapped.or_else(|error| self.ledger.undo_pages(&self.driver, &pages, page, error))?;
@@ -62,7 +69,7 @@ impl<D: Driver> Cache<D> {
         let start = self.spans[frontier].address;
         self.homes.pages.extend((start..).step_by(page).zip(pages));
         self.history.note("segment_map", start, bytes, stream.index());
-        let id = self.spans.add(start, bytes, stream, Class::Large);
+        let id = self.spans.add(start, bytes, stream, class);
         self.spans.link(self.spans[frontier].below, Some(id));
         self.spans.link(Some(id), Some(frontier));
         self.spans[frontier].address += bytes as u64;
@@ -71,32 +78,28 @@ impl<D: Driver> Cache<D> {
     }
 
     /// The frontier, moved to a gap or a new reservation if it has no room for `bytes`.
-    fn frontier_for(&mut self, stream: StreamId, bytes: usize, page: usize) -> Result<SpanId> {
+    fn frontier_for(&mut self, request: Request, bytes: usize, page: usize) -> Result<SpanId> {
+        let Request { stream, class, .. } = request;
         let has_room = |room: &Range<u64>| room.end - room.start >= bytes as u64;
-        if let Some((id, end)) = self.homes.frontier
+        if let Some((id, end)) = self.homes.regions[class as usize].frontier
             && has_room(&(self.spans[id].address..end))
         {
             return Ok(id);
         }
-        let room = match self.homes.widest_gap(page).filter(has_room) {
+        let room = match self.homes.widest_gap(class, page).filter(has_room) {
             Some(gap) => gap,
             None => {
                 let reservation = self.reserve_addresses(bytes, HOME_PAGES.saturating_mul(page))?;
-                self.homes.reservations.push(reservation.clone());
+                self.homes.regions[class as usize].reservations.push(reservation.clone());
                 reservation
             }
         };
-        self.remove_frontier();
-        let id = self.spans.add(room.start, 0, stream, Class::Large);
+        let id = self.spans.add(room.start, 0, stream, class);
         self.spans[id].state = State::Frontier;
-        self.homes.frontier = Some((id, room.end));
-        Ok(id)
-    }
-
-    fn remove_frontier(&mut self) {
-        if let Some((id, _)) = self.homes.frontier.take() {
-            self.spans.remove(id);
+        if let Some((old, _)) = self.homes.regions[class as usize].frontier.replace((id, room.end)) {
+            self.spans.remove(old);
         }
+        Ok(id)
     }
 
     /// Reserves `wanted` bytes of addresses if the driver has them, and at least `needed`.
@@ -153,13 +156,15 @@ impl<D: Driver> Cache<D> {
             self.ledger.discard(Litter::Mapping { address });
             self.ledger.discard(Litter::Page { page: handle, bytes: page });
         }
-        if self.homes.frontier.is_some_and(|(id, _)| self.spans[id].below.is_none()) {
-            self.remove_frontier();
-        }
-        let Homes { pages, reservations, .. } = &mut self.homes;
-        for Range { start, end } in reservations.extract_if(.., |it| pages.range(it.clone()).next().is_none())
-        {
-            self.ledger.discard(Litter::Addresses { address: start, bytes: (end - start) as usize });
+        let Homes { pages, regions } = &mut self.homes;
+        for Region { reservations, frontier } in regions {
+            if let Some((id, _)) = frontier.take_if(|(id, _)| self.spans[*id].below.is_none()) {
+                self.spans.remove(id);
+            }
+            let is_empty = |addresses: &mut Range<u64>| pages.range(addresses.clone()).next().is_none();
+            for Range { start, end } in reservations.extract_if(.., is_empty) {
+                self.ledger.discard(Litter::Addresses { address: start, bytes: (end - start) as usize });
+            }
         }
     }
 }

@@ -1,84 +1,132 @@
 //! A set of free spans that finds the best fit: the smallest, and the lowest on a tie.
 //!
-//! A bitmap leads to a bin of similar sizes, and each bin is a treap threaded through the spans.
-//! Most bins hold a span or two, so most operations touch no other span; a crowded bin costs a
-//! logarithm. The choice depends on the set alone and not on its history, which is what lets
-//! repeating steps repeat their addresses.
+//! A bitmap leads to a bin of similar sizes. A bin keeps its newest span beside a tree of the others,
+//! and the newest is usually the next to leave, so most operations change no tree. The choice depends
+//! on the set alone and not on its history, which is what lets repeating steps repeat their addresses.
 
-use super::spans::{SpanId, Table};
+use std::collections::BTreeMap;
+
+use super::GRAIN;
+use super::spans::SpanId;
 
 /// Each power of two has `1 << BIN_BITS` bins. More make trees shallower and pools larger.
-const BIN_BITS: u32 = 3;
-const BINS: usize = (u64::BITS as usize) << BIN_BITS;
+const BIN_BITS: u32 = 5;
+const MAX_BINS: usize = (u64::BITS as usize) << BIN_BITS;
 
-type Tree = Option<SpanId>;
+/// A span's size and address, as one number that sorts by size first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Key(u128);
 
+impl Key {
+    #[inline]
+    pub fn new(size: usize, address: u64) -> Self {
+        Self((size as u128) << u64::BITS | u128::from(address))
+    }
+
+    #[inline]
+    fn bin(self) -> usize {
+        let grains = (self.0 >> u64::BITS) as usize / GRAIN;
+        let shift = (grains | 1 << BIN_BITS).ilog2() - BIN_BITS;
+        ((shift as usize) << BIN_BITS) + (grains >> shift)
+    }
+}
+
+type Entry = (Key, SpanId);
+
+#[derive(Default)]
+struct Bin {
+    newest: Option<Entry>,
+    others: BTreeMap<Key, SpanId>,
+}
+
+impl Bin {
+    #[inline]
+    fn first_from(&self, least: Key) -> Option<Entry> {
+        let newest = self.newest.filter(|&(key, _)| key >= least);
+        if self.others.is_empty() {
+            return newest;
+        }
+        // The first needs no search, and in a bin of one size it always fits.
+        let first = self.others.first_key_value().filter(|&(&key, _)| key >= least);
+        match first.or_else(|| self.others.range(least..).next()) {
+            Some((&key, &id)) if newest.is_none_or(|(newest, _)| key < newest) => Some((key, id)),
+            _ => newest,
+        }
+    }
+
+    fn descending(&self) -> impl Iterator<Item = Entry> {
+        let mut newest = self.newest;
+        let mut others = self.others.iter().rev().map(|(&key, &id)| (key, id)).peekable();
+        std::iter::from_fn(move || others.next_if(|&other| Some(other) > newest).or_else(|| newest.take()))
+    }
+}
+
+#[derive(Default)]
 pub struct Pool {
     /// Bit `w` is set if `occupied[w]` is not 0.
     summary: u64,
     /// A bit for each bin that is not empty.
-    occupied: [u64; BINS / 64],
-    bins: Box<[Tree; BINS]>,
-}
-
-#[inline]
-fn bin_of(size: usize) -> usize {
-    let size = size | 1 << BIN_BITS;
-    let log = size.ilog2();
-    (log << BIN_BITS) as usize | (size >> (log - BIN_BITS)) & ((1 << BIN_BITS) - 1)
+    occupied: [u64; MAX_BINS / 64],
+    /// Up to the largest size so far.
+    bins: Vec<Bin>,
 }
 
 impl Pool {
-    pub fn new() -> Self {
-        Self { summary: 0, occupied: [0; BINS / 64], bins: Box::new([None; BINS]) }
-    }
-
     #[inline]
-    pub fn insert(&mut self, table: &mut Table, id: SpanId) {
-        let bin = bin_of(table[id].size);
-        table[id].children = [None; 2];
-        self.bins[bin] = Some(self.bins[bin].map_or(id, |root| insert(table, root, id)));
-        self.occupied[bin / 64] |= 1 << (bin % 64);
-        self.summary |= 1 << (bin / 64);
-    }
-
-    #[inline]
-    pub fn remove(&mut self, table: &mut Table, id: SpanId) {
-        let bin = bin_of(table[id].size);
-        if self.bins[bin] != Some(id) || table[id].children != [None; 2] {
-            self.bins[bin] = remove(table, self.bins[bin], id);
-            return;
+    pub fn insert(&mut self, key: Key, id: SpanId) {
+        let index = key.bin();
+        if index >= self.bins.len() {
+            self.bins.resize_with(index + 1, Bin::default);
         }
-        self.bins[bin] = None;
-        self.occupied[bin / 64] &= !(1 << (bin % 64));
-        if self.occupied[bin / 64] == 0 {
-            self.summary &= !(1 << (bin / 64));
+        let bin = &mut self.bins[index];
+        if let Some((key, id)) = bin.newest.replace((key, id)) {
+            bin.others.insert(key, id);
+        }
+        self.occupied[index / 64] |= 1 << (index % 64);
+        self.summary |= 1 << (index / 64);
+    }
+
+    #[inline]
+    pub fn remove(&mut self, key: Key) {
+        let index = key.bin();
+        let bin = &mut self.bins[index];
+        if bin.newest.take_if(|(newest, _)| *newest == key).is_none() {
+            bin.others.remove(&key);
+        }
+        if bin.newest.is_none() && bin.others.is_empty() {
+            self.occupied[index / 64] &= !(1 << (index % 64));
+            if self.occupied[index / 64] == 0 {
+                self.summary &= !(1 << (index / 64));
+            }
         }
     }
 
     #[inline]
-    pub fn best_fit(&self, table: &Table, size: usize) -> Option<SpanId> {
-        self.first_from(table, (size, 0))
+    pub fn best_fit(&self, size: usize) -> Option<SpanId> {
+        self.first_from(Key::new(size, 0)).map(|(_, id)| id)
     }
 
     /// The spans of at least `size` bytes, best fit first.
-    pub fn fits<'a>(&'a self, table: &'a Table, size: usize) -> impl Iterator<Item = SpanId> + 'a {
-        std::iter::successors(self.best_fit(table, size), |&id| {
-            self.first_from(table, (table[id].size, table[id].address + 1))
-        })
+    pub fn fits(&self, size: usize) -> impl Iterator<Item = SpanId> {
+        let next = |&(Key(key), _): &Entry| self.first_from(Key(key + 1));
+        std::iter::successors(self.first_from(Key::new(size, 0)), next).map(|(_, id)| id)
     }
 
-    pub fn largest(&self, table: &Table) -> Option<SpanId> {
-        let word = self.summary.checked_ilog2()? as usize;
-        let root = self.bins[word * 64 + self.occupied[word].ilog2() as usize];
-        std::iter::successors(root, |&id| table[id].children[1]).last()
+    /// The spans of at least `size` bytes, largest first.
+    pub fn largest(&self, size: usize) -> impl Iterator<Item = SpanId> {
+        let descending = |bits: u64| {
+            let next = move |&bit: &u32| (bits & !(u64::MAX << bit)).checked_ilog2();
+            std::iter::successors(bits.checked_ilog2(), next).map(|bit| bit as usize)
+        };
+        let bins_of = move |word: usize| descending(self.occupied[word]).map(move |bit| word * 64 + bit);
+        let entries = descending(self.summary).flat_map(bins_of).flat_map(|bin| self.bins[bin].descending());
+        entries.take_while(move |&(key, _)| key >= Key::new(size, 0)).map(|(_, id)| id)
     }
 
     #[inline]
-    fn first_from(&self, table: &Table, least: (usize, u64)) -> Option<SpanId> {
-        let bin = bin_of(least.0);
-        first_from(table, self.bins[bin], least)
-            .or_else(|| first_from(table, self.bins[self.next_bin(bin)?], least))
+    fn first_from(&self, least: Key) -> Option<Entry> {
+        let index = least.bin();
+        self.bins.get(index)?.first_from(least).or_else(|| self.bins[self.next_bin(index)?].first_from(least))
     }
 
     /// The first bin after `bin` that is not empty.
@@ -93,71 +141,5 @@ impl Pool {
         }
         let word = first_after(self.summary, bin / 64)?;
         Some(word * 64 + self.occupied[word].trailing_zeros() as usize)
-    }
-}
-
-#[inline]
-fn key(table: &Table, id: SpanId) -> (usize, u64) {
-    (table[id].size, table[id].address)
-}
-
-/// Which child of `parent` leads to `id`.
-#[inline]
-fn side(table: &Table, parent: SpanId, id: SpanId) -> usize {
-    usize::from(key(table, id) > key(table, parent))
-}
-
-/// A scrambled id stands in for a treap's random priority.
-#[inline]
-fn priority(id: SpanId) -> u32 {
-    let mixed = (id.index() as u32).wrapping_mul(0x9e37_79b9);
-    (mixed ^ mixed >> 15).wrapping_mul(0x85eb_ca6b)
-}
-
-#[inline]
-fn first_from(table: &Table, mut tree: Tree, least: (usize, u64)) -> Option<SpanId> {
-    let mut found = None;
-    while let Some(id) = tree {
-        let is_below = key(table, id) < least;
-        found = if is_below { found } else { tree };
-        tree = table[id].children[usize::from(is_below)];
-    }
-    found
-}
-
-/// Adds a leaf, rotates it up to its priority, and returns the new root.
-fn insert(table: &mut Table, root: SpanId, id: SpanId) -> SpanId {
-    let side = side(table, root, id);
-    let child = table[root].children[side].map_or(id, |child| insert(table, child, id));
-    if child == id && priority(id) > priority(root) {
-        table[root].children[side] = table[id].children[1 - side].replace(root);
-        id
-    } else {
-        table[root].children[side] = Some(child);
-        root
-    }
-}
-
-fn remove(table: &mut Table, tree: Tree, id: SpanId) -> Tree {
-    let (mut parent, mut at) = (None, tree);
-    while let Some(above) = at.filter(|&at| at != id) {
-        let side = side(table, above, id);
-        (parent, at) = (Some((above, side)), table[above].children[side]);
-    }
-    let [low, high] = table[id].children;
-    let joined = join(table, low, high);
-    let Some((parent, side)) = parent else { return joined };
-    table[parent].children[side] = joined;
-    tree
-}
-
-fn join(table: &mut Table, low: Tree, high: Tree) -> Tree {
-    let (Some(left), Some(right)) = (low, high) else { return low.or(high) };
-    if priority(left) > priority(right) {
-        table[left].children[1] = join(table, table[left].children[1], high);
-        low
-    } else {
-        table[right].children[0] = join(table, low, table[right].children[0]);
-        high
     }
 }

@@ -6,10 +6,12 @@
 use super::ledger::Litter;
 use super::miss::unless_exhausted;
 use super::spans::{Class, SpanId, State};
-use super::{Cache, Request, SMALL_LIMIT};
+use super::{Cache, Request};
 use crate::Result;
 use crate::device::Driver;
 
+/// Requests up to this share small segments. It is higher than with pages, since they would pin large ones.
+pub const SMALL_LIMIT: usize = 1 << 20;
 /// Segments are multiples of this, which is what the driver rounds to anyway.
 const SEGMENT_GRAIN: usize = 2 << 20;
 /// A large block may be cut from a span of up to this many times its size. More shares segments

@@ -2,12 +2,11 @@
 
 use std::collections::BTreeMap;
 
-/// To avoid moving pages, the cache grows to the most bytes needed plus this fraction of them.
-const MOVE_SLACK: usize = 128;
-/// To avoid making one stream wait for another, it grows by this fraction...
-const OVERLAP_SLACK: usize = 64;
-/// ...or by this much, so that a small job's streams are not chained for the sake of a few pages.
-const OVERLAP_SLACK_BYTES: usize = 16 << 20;
+/// To avoid moving pages or making one stream wait for another, the cache grows to the most bytes
+/// needed plus this fraction of them. Half as much slack moves about a third more bytes.
+const SLACK: usize = 64;
+/// A small job may grow by this much, so that its streams are not chained for the sake of a few pages.
+const OVERLAP_SLACK_BYTES: usize = 8 << 20;
 /// Steps usually settle by themselves, but blocks that outlive their step can keep the layout
 /// drifting. After the same request has moved pages this often, memory is traded for time...
 const RESTLESS_MOVES: u32 = 16;
@@ -46,13 +45,13 @@ impl Slack {
     pub fn before_moving(&self, situation: Situation) -> usize {
         let repeats = self.is_restless && self.moves.contains_key(&situation);
         let most = self.most_needed(situation);
-        most.saturating_add(most / if repeats { RESTLESS_SLACK } else { MOVE_SLACK })
+        most.saturating_add(most / if repeats { RESTLESS_SLACK } else { SLACK })
     }
 
     /// The most to reserve rather than make a stream wait.
     pub fn before_waiting(&self, situation: Situation) -> usize {
         let most = self.most_needed(situation);
-        most.saturating_add(OVERLAP_SLACK_BYTES.max(most / OVERLAP_SLACK))
+        most.saturating_add(OVERLAP_SLACK_BYTES.max(most / SLACK))
     }
 
     fn most_needed(&self, (size, live): Situation) -> usize {

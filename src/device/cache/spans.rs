@@ -3,7 +3,7 @@
 use std::num::NonZeroU32;
 use std::ops::{Index, IndexMut, Range};
 
-use super::pool::Pool;
+use super::pool::{Key, Pool};
 use super::sharing::Sharing;
 use super::streams::{Epoch, Fence, StreamId};
 
@@ -12,7 +12,7 @@ pub struct SpanId(NonZeroU32);
 
 impl SpanId {
     #[inline]
-    pub fn index(self) -> usize {
+    fn index(self) -> usize {
         self.0.get() as usize - 1
     }
 }
@@ -44,6 +44,8 @@ pub enum State {
     Vacant,
 }
 
+/// One cache line.
+#[repr(align(64))]
 pub struct Span {
     pub address: u64,
     pub size: usize,
@@ -56,8 +58,6 @@ pub struct Span {
     /// The spans that touch it in the same address range.
     pub below: Option<SpanId>,
     pub above: Option<SpanId>,
-    /// For a free span, its place in its [`Pool`].
-    pub children: [Option<SpanId>; 2],
     /// For a block, the bytes that were asked for.
     pub requested: usize,
     /// For a block, whether it lies in a view and is made of [`State::Lent`] spans.
@@ -80,6 +80,11 @@ impl Span {
     fn pool(&self) -> usize {
         pool_index(self.stream, self.class)
     }
+
+    #[inline]
+    fn key(&self) -> Key {
+        Key::new(self.size, self.address)
+    }
 }
 
 #[inline]
@@ -87,29 +92,10 @@ fn pool_index(stream: StreamId, class: Class) -> usize {
     stream.index() * Class::ALL.len() + class as usize
 }
 
-#[derive(Default)]
-pub struct Table(Vec<Span>);
-
-impl Index<SpanId> for Table {
-    type Output = Span;
-
-    #[inline]
-    fn index(&self, id: SpanId) -> &Span {
-        &self.0[id.index()]
-    }
-}
-
-impl IndexMut<SpanId> for Table {
-    #[inline]
-    fn index_mut(&mut self, id: SpanId) -> &mut Span {
-        &mut self.0[id.index()]
-    }
-}
-
 /// Every span, and the pools of the free ones. Free neighbours never share a pool.
 #[derive(Default)]
 pub struct Spans {
-    table: Table,
+    table: Vec<Span>,
     vacant: Vec<SpanId>,
     pools: Vec<Pool>,
 }
@@ -117,7 +103,7 @@ pub struct Spans {
 impl Spans {
     pub fn add_stream(&mut self, stream: StreamId) {
         let pools = self.pools.len().max((stream.index() + 1) * Class::ALL.len());
-        self.pools.resize_with(pools, Pool::new);
+        self.pools.resize_with(pools, Pool::default);
     }
 
     /// A taken span with no neighbours, on which no work is queued.
@@ -132,7 +118,6 @@ impl Spans {
             epoch: Epoch::IDLE,
             below: None,
             above: None,
-            children: [None; 2],
             requested: 0,
             is_stitched: false,
             sharing: None,
@@ -141,8 +126,8 @@ impl Spans {
             self[id] = span;
             return id;
         }
-        self.table.0.push(span);
-        let count = u32::try_from(self.table.0.len()).ok().and_then(NonZeroU32::new);
+        self.table.push(span);
+        let count = u32::try_from(self.table.len()).ok().and_then(NonZeroU32::new);
         SpanId(count.expect("2^32 spans of 512 bytes outgrow any device"))
     }
 
@@ -165,12 +150,17 @@ impl Spans {
 
     #[inline]
     pub fn best_fit(&self, stream: StreamId, class: Class, size: usize) -> Option<SpanId> {
-        self.pools[pool_index(stream, class)].best_fit(&self.table, size)
+        self.pools[pool_index(stream, class)].best_fit(size)
     }
 
     /// A pool's spans of at least `size` bytes, best fit first.
     pub fn fits(&self, stream: StreamId, class: Class, size: usize) -> impl Iterator<Item = SpanId> {
-        self.pools[pool_index(stream, class)].fits(&self.table, size)
+        self.pools[pool_index(stream, class)].fits(size)
+    }
+
+    /// A pool's spans of at least `size` bytes, largest first.
+    pub fn largest(&self, stream: StreamId, class: Class, size: usize) -> impl Iterator<Item = SpanId> {
+        self.pools[pool_index(stream, class)].largest(size)
     }
 
     /// A stream's free spans of at least `size` bytes, in every class.
@@ -185,20 +175,21 @@ impl Spans {
     }
 
     pub fn largest_free(&self) -> usize {
-        let largest = self.pools.iter().filter_map(|pool| pool.largest(&self.table));
+        let largest = self.pools.iter().filter_map(|pool| pool.largest(0).next());
         largest.map(|id| self[id].size).max().unwrap_or(0)
     }
 
     pub fn ids(&self) -> impl Iterator<Item = SpanId> {
-        let ids = (1..=self.table.0.len() as u32).filter_map(NonZeroU32::new).map(SpanId);
+        let ids = (1..=self.table.len() as u32).filter_map(NonZeroU32::new).map(SpanId);
         ids.filter(|&id| self[id].state != State::Vacant)
     }
 
     /// Takes a whole free span out of its pool.
     #[inline]
     pub fn take(&mut self, id: SpanId) {
-        self.pools[self.table[id].pool()].remove(&mut self.table, id);
-        self[id].state = State::Taken;
+        let span = &mut self.table[id.index()];
+        span.state = State::Taken;
+        self.pools[span.pool()].remove(span.key());
     }
 
     /// Takes `size` bytes of a free span from `address` on, and leaves the rest free. What lies
@@ -273,8 +264,9 @@ impl Spans {
 
     #[inline]
     fn enpool(&mut self, id: SpanId) {
-        self[id].state = State::Free;
-        self.pools[self.table[id].pool()].insert(&mut self.table, id);
+        let span = &mut self.table[id.index()];
+        span.state = State::Free;
+        self.pools[span.pool()].insert(span.key(), id);
     }
 
     #[inline]
@@ -289,13 +281,13 @@ impl Index<SpanId> for Spans {
 
     #[inline]
     fn index(&self, id: SpanId) -> &Span {
-        &self.table[id]
+        &self.table[id.index()]
     }
 }
 
 impl IndexMut<SpanId> for Spans {
     #[inline]
     fn index_mut(&mut self, id: SpanId) -> &mut Span {
-        &mut self.table[id]
+        &mut self.table[id.index()]
     }
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::spans::{Class, SpanId, State};
-use super::streams::{Fence, StreamId};
+use super::streams::Fence;
 use super::views::{Loan, View, ViewId};
 use super::{Cache, Request};
 use crate::Result;
@@ -19,6 +19,9 @@ const MAX_MAPPINGS_PER_PAGE: usize = 16;
 const VIEW_HEADROOM: usize = 64;
 /// Free spans below this fraction of a page are not worth a mapping, or the search.
 const LEAST_FRAGMENT: usize = 4;
+/// A search looks at this many of the largest free spans, and at more only while the request needs
+/// their pages. So it costs no more when there are very many.
+const MAX_PIECES: usize = 256;
 
 /// Bytes of a free span.
 #[derive(Clone)]
@@ -76,11 +79,13 @@ fn pieces_behind(view: &View, free: &[Piece], run: &Range<u64>) -> Vec<Piece> {
 impl<D: Driver> Cache<D> {
     /// Serves a request from pages that some view already has side by side.
     pub(super) fn take_from_view(&mut self, request: Request, page: usize) -> Option<SpanId> {
-        if self.views.all.is_empty() {
+        let mut roomy = self.views.all.iter().filter(|(_, view)| view.room(page) >= request.size).peekable();
+        roomy.peek()?;
+        let free = self.free_pieces(request, page);
+        if free.iter().map(|piece| len(&piece.home)).sum::<usize>() < request.size {
             return None;
         }
-        let free = self.free_pieces(request.stream, page);
-        let mut runs = self.views.all.iter().map(|(&id, view)| (id, find_run(view, &free, request.size)));
+        let mut runs = roomy.map(|(&id, view)| (id, find_run(view, &free, request.size)));
         let (view, run) = runs.find(|(_, run)| len(run) == request.size)?;
         Some(self.lend(view, &free, run, request))
     }
@@ -97,13 +102,13 @@ impl<D: Driver> Cache<D> {
             if missing == 0 {
                 break;
             }
-            self.add_pages(request.stream, missing, page)?;
+            self.add_pages(request, missing, page)?;
             if let Some(id) = self.take_own(request) {
                 return Ok(id);
             }
         }
         self.evict_views(page)?;
-        let free = self.free_pieces(request.stream, page);
+        let free = self.free_pieces(request, page);
         let (view, homes) = match self.plan_extension(&free, request.size, page) {
             Some(plan) => plan,
             None => {
@@ -131,7 +136,7 @@ impl<D: Driver> Cache<D> {
     #[cold]
     pub(super) fn unstitch(&mut self, id: SpanId, fence: Fence) {
         let loan = self.views.loans.remove(&id).expect("a stitched block has a loan");
-        self.views.get(loan.view).note_free(fence);
+        self.views.get(loan.view).note_free(self.spans[id].size, fence);
         for piece in loan.pieces {
             self.spans.release(piece, fence);
         }
@@ -151,23 +156,28 @@ impl<D: Driver> Cache<D> {
         self.spans[id].is_stitched = true;
         self.views.loans.insert(id, Loan { view, pieces });
         let view = self.views.get(view);
-        view.blocks += 1;
+        view.block_bytes += request.size;
         view.last_use = self.stats.num_allocs;
         id
     }
 
-    /// A stream's large free spans, by address.
-    fn free_pieces(&self, stream: StreamId, page: usize) -> Vec<Piece> {
-        let piece = |span| Piece { span, home: self.spans[span].address..self.spans[span].end() };
-        let mut free: Vec<_> =
-            self.spans.fits(stream, Class::Large, page / LEAST_FRAGMENT).map(piece).collect();
+    /// The free spans that a view may draw on for a request, by address.
+    fn free_pieces(&self, request: Request, page: usize) -> Vec<Piece> {
+        let (mut free, mut idle) = (Vec::new(), 0);
+        for span in self.spans.largest(request.stream, Class::Large, page / LEAST_FRAGMENT) {
+            if free.len() >= MAX_PIECES && (idle >= request.size || self.spans[span].size < page) {
+                break;
+            }
+            idle += len(&self.spans.pages_in(span, page));
+            free.push(Piece { span, home: self.spans[span].address..self.spans[span].end() });
+        }
         free.sort_unstable_by_key(|piece| piece.home.start);
         free
     }
 
     /// The bytes of new pages without which a new view cannot hold the request.
     fn missing(&self, request: Request, page: usize) -> usize {
-        let free = self.free_pieces(request.stream, page);
+        let free = self.free_pieces(request, page);
         let idle: usize = free.iter().map(|piece| len(&self.spans.pages_in(piece.span, page))).sum();
         let head = head_of(&free, page).filter(|_| request.class == Class::Large);
         request.size.saturating_sub(idle + head.as_ref().map_or(0, len)).next_multiple_of(page)
@@ -198,7 +208,7 @@ impl<D: Driver> Cache<D> {
     /// Unmaps the stalest views beyond the limits. One whose work has not finished is left for a
     /// later call, so the host never waits.
     fn evict_views(&mut self, page: usize) -> Result<()> {
-        let idle = self.views.all.iter().filter(|(_, view)| view.blocks == 0);
+        let idle = self.views.all.iter().filter(|(_, view)| view.block_bytes == 0);
         let mut idle: Vec<_> = idle.map(|(&id, view)| (view.last_use, id)).collect();
         idle.sort_unstable();
         let mut mapped = self.views.mapped_pages();

@@ -33,8 +33,8 @@ pub struct View {
     slots: Vec<Option<u64>>,
     /// The slots again, in runs.
     extents: Vec<Extent>,
-    /// Blocks that lie in it, pending ones too.
-    pub blocks: usize,
+    /// The size of the blocks that lie in it, pending ones too.
+    pub block_bytes: usize,
     /// For each stream, the work on blocks that lay in it.
     pub fences: Vec<Fence>,
     /// The number of allocations before its latest use.
@@ -56,13 +56,18 @@ impl View {
         self.addresses.start + (self.slots.len() * page) as u64
     }
 
+    /// No more than this can be free in it.
+    pub fn room(&self, page: usize) -> usize {
+        self.slots.len() * page - self.block_bytes
+    }
+
     pub fn extend(&mut self, homes: &[u64], page: usize) {
         self.slots.extend(homes.iter().copied().map(Some));
         self.index(page);
     }
 
-    pub fn note_free(&mut self, fence: Fence) {
-        self.blocks -= 1;
+    pub fn note_free(&mut self, size: usize, fence: Fence) {
+        self.block_bytes -= size;
         match self.fences.iter_mut().find(|known| known.stream == fence.stream) {
             Some(known) => *known = fence.max(*known),
             None => self.fences.push(fence),
@@ -123,7 +128,7 @@ impl Views {
             addresses,
             slots: Vec::new(),
             extents: Vec::new(),
-            blocks: 0,
+            block_bytes: 0,
             fences: Vec::new(),
             last_use: now,
         };
@@ -157,7 +162,7 @@ impl Views {
     ) {
         for id in self.all.keys().copied().collect::<Vec<_>>() {
             match self.get(id) {
-                view if view.blocks > 0 => view.discard_mappings(ledger, page, &exists),
+                view if view.block_bytes > 0 => view.discard_mappings(ledger, page, &exists),
                 _ => self.discard(id, ledger, page),
             }
         }
