@@ -4,11 +4,16 @@
 mod hazards;
 mod pages;
 mod programs;
+#[cfg(feature = "trace")]
+#[path = "../../benches/device/pytorch.rs"]
+mod pytorch;
 mod reports;
 mod script;
 #[cfg(feature = "trace")]
 mod simulate;
 mod strict;
+#[cfg(feature = "trace")]
+mod targets;
 
 use tensorheap::device::{Access, Block, CachingAllocator, Stream};
 

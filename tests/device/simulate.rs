@@ -8,11 +8,11 @@ fn trace(rows: &str) -> AllocTrace {
     AllocTrace::read(format!("event,id,bytes,stream\n{rows}").as_bytes()).unwrap()
 }
 
-fn open(path: &str) -> AllocTrace {
-    AllocTrace::open(format!("{}/{path}.csv", env!("CARGO_MANIFEST_DIR"))).unwrap()
-}
-
-fn simulate(trace: &AllocTrace, capacity_bytes: Option<u64>, repeat: u64) -> tensorheap::Result<Simulation> {
+pub fn simulate(
+    trace: &AllocTrace,
+    capacity_bytes: Option<u64>,
+    repeat: u64,
+) -> tensorheap::Result<Simulation> {
     let mut options = SimulateOptions::default();
     (options.capacity_bytes, options.repeat) = (capacity_bytes, repeat);
     trace.simulate(&options)
@@ -71,40 +71,4 @@ fn steps_settle_although_blocks_outlive_them() {
         assert!(report.last_driver_call_step < 300, "{seed}: {report:?}");
         assert!(report.peak_reserved_bytes <= report.peak_requested_bytes * 16 / 10, "{seed}: {report:?}");
     }
-}
-
-#[test]
-fn equal_steps_settle_within_ten_and_below_pytorchs_expandable_mode() {
-    for (name, expandable_mib) in [("cpu_gpt2_train", 2664), ("cpu_resnet18_train", 492)] {
-        let report = simulate(&open(&format!("benches/traces/{name}")), None, 40).unwrap();
-        assert!(report.last_driver_call_step <= 10 && report.host_waits == 0, "{name}: {report:?}");
-        assert!(report.peak_reserved_bytes <= expandable_mib << 20, "{name}: {report:?}");
-    }
-}
-
-#[test]
-#[ignore = "reads ../shared"]
-fn gpu_traces_use_what_they_reserve_and_move_little() {
-    let (mut used, mut moved) = (Vec::new(), Vec::new());
-    for name in [
-        "alloc/gpu_llama1b_finetune_varlen",
-        "alloc/gpu_llama1b_serve",
-        "gpu/transformer_train",
-        "gpu/transformer_small",
-        "gpu/finetune",
-        "gpu/ten_streams",
-        "gpu/octree_infer",
-        "gpu/octree_train",
-    ] {
-        let trace = open(&format!("../shared/traces/{name}"));
-        let report = simulate(&trace, None, 0).unwrap();
-        assert_eq!(report.peak_requested_bytes, trace.peak_requested_bytes());
-        assert_eq!(report.host_waits, 0, "{name}");
-        used.push(report.peak_requested_bytes as f64 / report.peak_reserved_bytes as f64);
-        moved.push(report.moved_bytes as f64 / report.allocated_bytes as f64);
-        simulate(&trace, Some(report.peak_requested_bytes * 103 / 100), 0).expect(name);
-    }
-    assert!(used.iter().all(|&share| share >= 0.97) && used.iter().sum::<f64>() / 8.0 >= 0.985, "{used:?}");
-    moved.sort_by(f64::total_cmp);
-    assert!(moved[7] <= 0.30 && moved[3].midpoint(moved[4]) <= 0.05, "{moved:?}");
 }

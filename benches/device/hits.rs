@@ -1,0 +1,170 @@
+//! The time of an allocation and its free in a warm cache. Each contender is behind one lock.
+
+use std::hint::black_box;
+use std::sync::Mutex;
+use std::time::Instant;
+
+use tensorheap::device::{Block, CachingAllocator, SimulatedDriver, Stream};
+use tensorheap::trace::{AllocTrace, Event};
+
+use crate::pytorch::{BlockId, Mode, Model};
+
+/// Rounds alternate between the contenders, and the median is reported.
+const ROUNDS: usize = 15;
+const WARM_UP_ROUNDS: usize = 10;
+const PAIRS_PER_ROUND: usize = 50_000;
+const MIB: usize = 1 << 20;
+
+#[derive(Clone, Copy)]
+enum Op {
+    Allocate { slot: usize, bytes: usize, stream: usize },
+    Free { slot: usize },
+}
+
+/// `round` runs again and again after `setup`, and leaves the same slots filled as it found.
+#[derive(Default)]
+struct Workload {
+    setup: Vec<Op>,
+    round: Vec<Op>,
+    slots: usize,
+    streams: usize,
+}
+
+impl Workload {
+    /// Allocates and frees one of `sizes` at a time, among `live` blocks with a hole beside each.
+    fn pairs(live: usize, mut sizes: impl FnMut() -> usize) -> Self {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let fill = (1..=2 * live).map(|slot| Op::Allocate { slot, bytes: any_size(&mut rng), stream: 0 });
+        let setup = fill.chain((1..=live).map(|half| Op::Free { slot: 2 * half })).collect();
+        let pair = |_| [Op::Allocate { slot: 0, bytes: sizes(), stream: 0 }, Op::Free { slot: 0 }];
+        Self { setup, round: (0..PAIRS_PER_ROUND).flat_map(pair).collect(), slots: 2 * live + 1, streams: 1 }
+    }
+
+    /// Replaces one of `live` blocks at random with another of its size.
+    fn churn(live: usize) -> Self {
+        let mut rng = fastrand::Rng::with_seed(2);
+        let setup: Vec<_> =
+            (0..live).map(|slot| Op::Allocate { slot, bytes: any_size(&mut rng), stream: 0 }).collect();
+        let mut round = Vec::new();
+        // Several at a time, or each block would just get its own hole back.
+        for _ in 0..PAIRS_PER_ROUND / 16 {
+            let mut slots: Vec<_> = (0..16).map(|_| rng.usize(..live)).collect();
+            slots.sort_unstable();
+            slots.dedup();
+            round.extend(slots.iter().map(|&slot| Op::Free { slot }));
+            rng.shuffle(&mut slots);
+            round.extend(slots.iter().map(|&slot| setup[slot]));
+        }
+        Self { setup, round, slots: live, streams: 1 }
+    }
+
+    /// A whole trace, and then the frees that it lacks.
+    fn replay(trace: &AllocTrace) -> Self {
+        let mut is_live = vec![false; trace.blocks()];
+        let mut round = Vec::new();
+        for event in trace.events() {
+            match *event {
+                Event::Alloc { block, bytes: bytes @ 1.., stream, .. } => {
+                    let (slot, stream) = (block as usize, stream.into());
+                    is_live[slot] = true;
+                    round.push(Op::Allocate { slot, bytes: bytes as usize, stream });
+                }
+                Event::Free { block, .. } if std::mem::take(&mut is_live[block as usize]) => {
+                    round.push(Op::Free { slot: block as usize });
+                }
+                _ => {}
+            }
+        }
+        round.extend((0..trace.blocks()).filter(|&slot| is_live[slot]).map(|slot| Op::Free { slot }));
+        Self { setup: Vec::new(), round, slots: trace.blocks(), streams: trace.streams() }
+    }
+}
+
+/// From 512 B to 4 MiB, as many in each power of two.
+fn any_size(rng: &mut fastrand::Rng) -> usize {
+    let least = 512 << rng.usize(..13);
+    rng.usize(least..2 * least)
+}
+
+trait Contender {
+    type Block;
+    fn allocate(&self, stream: usize, bytes: usize) -> Self::Block;
+    fn free(&self, block: Self::Block);
+}
+
+impl Contender for Vec<Stream<SimulatedDriver>> {
+    type Block = Block<SimulatedDriver>;
+
+    fn allocate(&self, stream: usize, bytes: usize) -> Self::Block {
+        self[stream].allocate(bytes).expect("the simulated device is large enough")
+    }
+
+    fn free(&self, block: Self::Block) {
+        drop(block);
+    }
+}
+
+impl Contender for Mutex<Model> {
+    type Block = BlockId;
+
+    fn allocate(&self, stream: usize, bytes: usize) -> BlockId {
+        self.lock().unwrap().allocate(stream, bytes as u64)
+    }
+
+    fn free(&self, block: BlockId) {
+        self.lock().unwrap().free(block);
+    }
+}
+
+/// Sets a workload up, and returns what runs one round and gives its nanoseconds per pair.
+fn prepare<C: Contender>(contender: C, workload: &Workload) -> impl FnMut() -> f64 {
+    let mut slots: Vec<_> = std::iter::repeat_with(|| None).take(workload.slots).collect();
+    let mut run = move |ops: &[Op]| {
+        for op in ops {
+            match *op {
+                Op::Allocate { slot, bytes, stream } => slots[slot] = Some(contender.allocate(stream, bytes)),
+                Op::Free { slot } => contender.free(black_box(slots[slot].take().expect("it is live"))),
+            }
+        }
+    };
+    run(&workload.setup);
+    move || {
+        let start = Instant::now();
+        run(&workload.round);
+        start.elapsed().as_nanos() as f64 / (workload.round.len() / 2) as f64
+    }
+}
+
+fn print_row(name: &str, workload: &Workload) {
+    let allocator = CachingAllocator::new(SimulatedDriver::default());
+    let streams: Vec<_> = (0..workload.streams as u64).map(|stream| allocator.add_stream(stream)).collect();
+    let model = |mode| prepare(Mutex::new(Model::new(mode, workload.streams)), workload);
+    let mut contenders: [&mut dyn FnMut() -> f64; 3] =
+        [&mut model(Mode::Default), &mut model(Mode::Expandable), &mut prepare(streams, workload)];
+    let mut round = |_| contenders.each_mut().map(|run| run());
+    (0..WARM_UP_ROUNDS).for_each(|number| _ = round(number));
+    let calls = allocator.stats().driver_calls;
+    let mut times: Vec<_> = (0..ROUNDS).map(round).collect();
+    let medians = [0, 1, 2].map(|column| {
+        times.sort_by(|a, b| a[column].total_cmp(&b[column]));
+        format!("{:.0}", times[ROUNDS / 2][column])
+    });
+    println!("| {name} | {} | {} |", medians.join(" | "), allocator.stats().driver_calls - calls);
+}
+
+pub fn print_times(traces: &[(String, AllocTrace)]) {
+    println!("\nNanoseconds for an allocation and its free, and our driver calls while being timed\n");
+    println!("| workload | PyTorch default | expandable | tensorheap | driver calls |");
+    println!("|---|--:|--:|--:|--:|");
+    let mut rng = fastrand::Rng::with_seed(3);
+    print_row("4 KiB, nothing live", &Workload::pairs(0, || 4096));
+    print_row("64 MiB, nothing live", &Workload::pairs(0, || 64 * MIB));
+    for live in [100, 100_000] {
+        print_row(&format!("4 KiB, {live} live"), &Workload::pairs(live, || 4096));
+        print_row(&format!("mixed sizes, {live} live"), &Workload::pairs(live, || any_size(&mut rng)));
+        print_row(&format!("replacing blocks, {live} live"), &Workload::churn(live));
+    }
+    for (name, trace) in traces {
+        print_row(name, &Workload::replay(trace));
+    }
+}

@@ -1,0 +1,63 @@
+//! The device allocator against a model of PyTorch's: memory on traces, and the time of a cache hit.
+//!
+//! `cargo bench --features trace --bench device -- [TRACE.csv ...]`. With no file named, it takes
+//! those in `benches/traces`.
+
+mod hits;
+mod pytorch;
+
+use std::path::PathBuf;
+
+use tensorheap::Result;
+use tensorheap::trace::{AllocTrace, SimulateOptions};
+
+use pytorch::Mode;
+
+fn main() -> Result<()> {
+    let (flags, named): (Vec<_>, Vec<_>) = std::env::args().skip(1).partition(|arg| arg.starts_with("--"));
+    // `cargo test` runs benchmarks too, unoptimised and without this flag.
+    if !flags.iter().any(|flag| flag == "--bench") {
+        return Ok(());
+    }
+    let paths = if named.is_empty() { own_traces()? } else { named.into_iter().map(PathBuf::from).collect() };
+    let mut traces = Vec::new();
+    for path in paths {
+        traces.push((path.file_stem().unwrap_or_default().display().to_string(), AllocTrace::open(&path)?));
+    }
+    print_memory(&traces)?;
+    hits::print_times(&traces);
+    Ok(())
+}
+
+fn own_traces() -> Result<Vec<PathBuf>> {
+    let folder = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/benches/traces"))?;
+    let mut paths = folder.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    paths.retain(|path| path.extension().is_some_and(|extension| extension == "csv"));
+    paths.sort();
+    Ok(paths)
+}
+
+fn print_memory(traces: &[(String, AllocTrace)]) -> Result<()> {
+    println!("Peak reserved MiB (peak requested / peak reserved)\n");
+    println!("| trace | PyTorch default | expandable | tensorheap | plain segments | moved | driver calls |");
+    println!("|---|--:|--:|--:|--:|--:|--:|");
+    let mut plain = SimulateOptions::default();
+    plain.plain_segments = true;
+    for (name, trace) in traces {
+        let ours = trace.simulate(&SimulateOptions::default())?;
+        let peaks = [
+            pytorch::peak_reserved_bytes(trace, Mode::Default),
+            pytorch::peak_reserved_bytes(trace, Mode::Expandable),
+            ours.peak_reserved_bytes,
+            trace.simulate(&plain)?.peak_reserved_bytes,
+        ];
+        let cell = |peak: u64| format!("{} ({})", peak >> 20, percent(trace.peak_requested_bytes(), peak));
+        let moved = percent(ours.moved_bytes, ours.allocated_bytes);
+        println!("| {name} | {} | {moved} | {} |", peaks.map(cell).join(" | "), ours.driver_calls);
+    }
+    Ok(())
+}
+
+fn percent(part: u64, whole: u64) -> String {
+    format!("{:.1}%", 100.0 * part as f64 / whole.max(1) as f64)
+}
