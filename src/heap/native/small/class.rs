@@ -11,8 +11,8 @@ use crate::heap::native::pages::PAGE;
 /// The largest size that has a class. Above it, rounding would waste more than a thread cache saves.
 pub const MAX_SIZE: usize = 128 << 10;
 
-/// Sizes up to this find their class in a table.
-const TABLE_SIZES: usize = 1024;
+/// Every class is a multiple of this.
+const GRAIN: usize = 8;
 
 /// The bytes that a slab aims for: fewer trips to the page heap against memory pinned by one survivor.
 const SLAB_BYTES: usize = 64 << 10;
@@ -23,7 +23,7 @@ const SLAB_BLOCKS: usize = 512;
 const fn next_size(size: usize) -> usize {
     let octave = 1 << size.ilog2();
     size + match size {
-        ..32 => 8,
+        ..32 => GRAIN,
         32..128 => 16,
         // From 256 bytes on, every step is a multiple of 64.
         128..4096 => octave / 4,
@@ -33,7 +33,7 @@ const fn next_size(size: usize) -> usize {
 }
 
 pub const COUNT: usize = {
-    let (mut size, mut count) = (8, 1);
+    let (mut size, mut count) = (GRAIN, 1);
     while size < MAX_SIZE {
         (size, count) = (next_size(size), count + 1);
     }
@@ -50,7 +50,7 @@ struct Geometry {
 
 static GEOMETRY: [Geometry; COUNT] = {
     let mut table = [Geometry { size: 0, blocks: 0, reciprocal: 0 }; COUNT];
-    let (mut size, mut class) = (8usize, 0);
+    let (mut size, mut class) = (GRAIN, 0);
     while class < COUNT {
         // The fewest blocks that fill whole pages.
         let group = PAGE.div_ceil(1 << size.trailing_zeros());
@@ -63,25 +63,20 @@ static GEOMETRY: [Geometry; COUNT] = {
     table
 };
 
-/// The class for each `step` of a block's last offset.
-const fn class_table<const N: usize>(step: usize) -> [Class; N] {
-    let mut table = [Class(0); N];
-    let (mut index, mut class) = (0, 0);
-    while index < N {
-        if GEOMETRY[class].size as usize <= index * step {
+/// The class for each grain in which a block can end. One table for all sizes spares the fast paths a branch
+/// that mixed sizes would mispredict, and the common sizes still share a few cache lines.
+static CLASSES: [Class; MAX_SIZE / GRAIN] = {
+    let mut table = [Class(0); MAX_SIZE / GRAIN];
+    let (mut grain, mut class) = (0, 0);
+    while grain < table.len() {
+        if GEOMETRY[class].size as usize <= grain * GRAIN {
             class += 1;
-        } else {
-            table[index] = Class(class as u8);
-            index += 1;
         }
+        table[grain] = Class(class as u8);
+        grain += 1;
     }
     table
-}
-
-const FINE_STEP: usize = 8;
-const COARSE_STEP: usize = next_size(TABLE_SIZES) - TABLE_SIZES;
-static FINE: [Class; TABLE_SIZES / FINE_STEP] = class_table(FINE_STEP);
-static COARSE: [Class; MAX_SIZE / COARSE_STEP] = class_table(COARSE_STEP);
+};
 
 /// Always below [`COUNT`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,10 +88,7 @@ impl Class {
     pub fn of(layout: Layout) -> Option<Self> {
         // The offset of the last byte, once the size is rounded up to the alignment.
         let last = layout.size().wrapping_sub(1) | (layout.align() - 1);
-        if last < TABLE_SIZES {
-            return Some(FINE[last / FINE_STEP]);
-        }
-        (last < MAX_SIZE && layout.align() <= PAGE).then(|| COARSE[last / COARSE_STEP])
+        (last < MAX_SIZE && layout.align() <= PAGE).then(|| CLASSES[last / GRAIN])
     }
 
     pub fn all() -> impl Iterator<Item = Self> {
@@ -106,7 +98,7 @@ impl Class {
     #[inline(always)]
     pub fn index(self) -> usize {
         let index = usize::from(self.0);
-        // SAFETY: classes come only from `all` and from the tables, which hold indices of `GEOMETRY`.
+        // SAFETY: classes come only from `all` and from the table, which holds indices of `GEOMETRY`.
         unsafe { std::hint::assert_unchecked(index < COUNT) };
         index
     }
