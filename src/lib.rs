@@ -1,4 +1,25 @@
 //! The memory system for tensor programs.
+//!
+//! Two lines put a program on an allocator that keeps pages warm, moves them to where they are needed, and
+//! gives them back when they are not:
+//!
+//! ```
+//! #[global_allocator]
+//! static HEAP: tensorheap::TensorHeap = tensorheap::TensorHeap;
+//! # fn main() {}
+//! ```
+//!
+//! [`stats`], [`trim`] and [`configure`] watch and steer it. The rest stands on it, each part behind a feature:
+//!
+//! | module | has | feature |
+//! |---|---|---|
+//! | `arena` | allocators for alignment, a byte budget and per-step scratch | `arena` |
+//! | `tensor` | one tensor type for host and device memory | `tensor`; `files`, `ndarray` |
+//! | `device` | a stream-ordered caching allocator | `tensor`; `cuda` |
+//! | `policy` | a pool, a checkpointer, lazy values, an aggregator and a dataset cache | `policy`, the default |
+//! | `trace` | recording and replaying allocations, and estimating a step's memory | `trace` |
+//!
+//! The manual is in the `docs` folder of the package.
 
 #![warn(missing_docs)]
 #![cfg_attr(feature = "nightly", feature(allocator_api))]
@@ -31,3 +52,23 @@ pub use error::{Error, OutOfMemory, Result};
 #[doc(hidden)]
 pub use heap::fuzz_heap;
 pub use heap::{Settings, Stats, TensorHeap, configure, settings, stats, trim};
+
+/// Runs the manual's examples as tests.
+#[cfg(all(doctest, feature = "full"))]
+mod manual {
+    macro_rules! pages {
+        ($($name:ident: $path:literal,)*) => {$(
+            #[doc = include_str!($path)]
+            mod $name {}
+        )*};
+    }
+
+    pages! {
+        readme: "../README.md",
+        cuda: "../docs/cuda.md",
+        datasets: "../docs/datasets.md",
+        getting_started: "../docs/getting-started.md",
+        tensors: "../docs/tensors.md",
+        tuning: "../docs/tuning.md",
+    }
+}
