@@ -6,12 +6,13 @@ use std::ptr;
 
 use super::Contents;
 use super::heap::Heap;
+use super::misuse::CHECKED;
 use super::small::{Class, ThreadCache};
 use crate::heap::{Settings, Stats};
 use crate::os::{self, Addr, Linux, ThreadExit, sanitizer};
 
 /// Whether every small block takes the slow path, where each call is checked or poisoned as it happens.
-const UNCACHED: bool = cfg!(feature = "checked") || sanitizer::ENABLED;
+const UNCACHED: bool = CHECKED || sanitizer::ENABLED;
 
 static HEAP: Heap<Linux> = Heap::new(Linux, || HEAP.pages.run_in_background());
 static THREAD_EXIT: ThreadExit = ThreadExit::new(on_thread_exit);

@@ -5,6 +5,7 @@ use std::ptr;
 
 use super::Contents;
 use super::large::LargeBlocks;
+use super::misuse::CHECKED;
 use super::pages::PageHeap;
 use super::small::{Class, Slabs, SmallBlocks, ThreadCache};
 use super::zeroing::Sparseness;
@@ -63,6 +64,12 @@ impl<O: Os> Heap<O> {
         old: Layout,
         new: Layout,
     ) -> Option<Addr> {
+        if CHECKED {
+            match Class::of(old) {
+                Some(class) => self.slabs.expect_taken(&self.pages, class, block),
+                None => _ = self.large().span_of(Extent::new(block, old.size())),
+            }
+        }
         let resized = match (Class::of(old), Class::of(new)) {
             (Some(from), Some(to)) if from == to => {
                 sanitizer::forbid(Extent::new(block, to.size()));

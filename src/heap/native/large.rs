@@ -2,6 +2,7 @@
 
 use std::alloc::Layout;
 
+use super::misuse::CHECKED;
 use super::pages::{PAGE, PageHeap, Request, Span, State};
 use super::zeroing::{self, SPARSE_MIN, Sparseness};
 use super::{Contents, misuse};
@@ -35,14 +36,13 @@ impl<O: Os> LargeBlocks<'_, O> {
         {
             span.zeroed.set(true);
             self.pages.purge_at_least(self.sparseness.take_waste());
-            return Ok(span.extent().start);
+            return Ok(hand_out(span, Extent::new(span.extent().start, size)));
         }
         let (span, zeros) = self.pages.allocate(Request::new(len, align), State::Large)?;
         span.zeroed.set(zeroed);
         let start = span.extent().start;
         let block = Extent::new((start + start.0 / PAGE * STAGGER % PAGE).align_down(align), size);
-        sanitizer::forbid(span.extent());
-        sanitizer::allow(block);
+        hand_out(span, block);
         if zeroed {
             // SAFETY: the block lies in the new span.
             unsafe { zeroing::clear(block, &zeros) };
@@ -88,20 +88,30 @@ impl<O: Os> LargeBlocks<'_, O> {
             return None;
         };
         span.zeroed.set(false);
-        let block = Extent::new(span.extent().start + offset, layout.size());
-        sanitizer::forbid(span.extent());
-        sanitizer::allow(block);
-        Some(block.start)
+        Some(hand_out(span, Extent::new(span.extent().start + offset, layout.size())))
     }
 
-    fn span_of(&self, block: Extent) -> Span {
+    /// Ends the process if `block` is seen not to be a live large block.
+    pub fn span_of(&self, block: Extent) -> Span {
         let is_large = |span: &Span| matches!(span.state(), State::Large | State::Separate);
         let found = self.pages.map.get(block.start);
         match found.filter(|span| is_large(span) && span.extent().start == block.start.align_down(PAGE)) {
+            Some(span) if CHECKED && span.block.get().start != block.start => misuse::foreign_pointer(),
+            Some(span) if CHECKED && span.block.get() != block => misuse::wrong_size(),
             Some(span) if span.extent().covers(block) => span,
             _ => misuse::not_as_described(found, block.start),
         }
     }
+}
+
+/// Makes `block` the one part of `span` that is the program's.
+fn hand_out(span: Span, block: Extent) -> Addr {
+    if CHECKED {
+        span.block.set(block);
+    }
+    sanitizer::forbid(span.extent());
+    sanitizer::allow(block);
+    block.start
 }
 
 /// Room for the block at any stagger, so that equal requests fit each other's spans.

@@ -3,6 +3,9 @@
 use super::pages::{PAGE, Span, State};
 use crate::os::{Addr, Extent, fatal};
 
+/// Whether to look for misuse in every call, and not only where it shows at no cost.
+pub const CHECKED: bool = cfg!(feature = "checked");
+
 #[cold]
 pub fn double_free() -> ! {
     fatal("double free: this block is already free")

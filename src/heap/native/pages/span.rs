@@ -52,6 +52,8 @@ pub struct Record {
     pub free_blocks: Cell<u32>,
     /// One bit for each block of a slab, set if it is free.
     pub free_bits: [Cell<u64>; 8],
+    /// Exactly where a large block lies, with the feature `checked`.
+    pub block: Cell<Extent>,
 }
 
 const _: () = assert!(size_of::<Record>() == 128);

@@ -121,6 +121,13 @@ impl Slabs {
         }
     }
 
+    /// Ends the process unless `block` is of `class` and has left its slab.
+    pub fn expect_taken(&self, pages: &PageHeap<impl Os>, class: Class, block: Addr) {
+        let slab = slab_of(pages, block, class);
+        let _pool = self.pool(Shard(slab.shard.get()), class).lock();
+        index_of_taken(slab, class, block);
+    }
+
     /// The bytes of all free blocks in slabs.
     pub fn free_bytes(&self) -> usize {
         let shards = self.census.lock().shards_used;
@@ -202,16 +209,8 @@ impl Pool {
 
     #[inline]
     fn put(&mut self, slab: Span, class: Class, block: Addr, emptied: &mut SpanList) {
-        let offset = block.0.wrapping_sub(slab.extent().start.0);
-        let index = class.block_at(offset);
-        if index >= class.blocks_per_slab() || index * class.size() != offset {
-            misuse::foreign_pointer();
-        }
-        let (word, bit) = (&slab.free_bits[index / 64], 1 << (index % 64));
-        if word.get() & bit != 0 {
-            misuse::double_free();
-        }
-        word.set(word.get() | bit);
+        let index = index_of_taken(slab, class, block);
+        slab.free_bits[index / 64].update(|word| word | 1 << (index % 64));
         let free = slab.free_blocks.get() + 1;
         slab.free_blocks.set(free);
         self.free_blocks += 1;
@@ -233,6 +232,20 @@ fn slab_of(pages: &PageHeap<impl Os>, block: Addr, class: Class) -> Span {
         Some(slab) if slab.state() == State::Slab && usize::from(slab.class.get()) == class.index() => slab,
         found => misuse::not_as_described(found, block),
     }
+}
+
+/// The caller holds the lock of the slab's pool.
+#[inline]
+fn index_of_taken(slab: Span, class: Class, block: Addr) -> usize {
+    let offset = block.0.wrapping_sub(slab.extent().start.0);
+    let index = class.block_at(offset);
+    if index >= class.blocks_per_slab() || index * class.size() != offset {
+        misuse::foreign_pointer();
+    }
+    if slab.free_bits[index / 64].get() & 1 << (index % 64) != 0 {
+        misuse::double_free();
+    }
+    index
 }
 
 fn new_slab(pages: &PageHeap<impl Os>, shard: Shard, class: Class) -> Option<Span> {
