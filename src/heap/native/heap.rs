@@ -41,7 +41,7 @@ impl<O: Os> Heap<O> {
     /// The caller owns the block, which `layout` fits, and has no more use for it.
     pub unsafe fn free(&self, cache: &ThreadCache, block: Addr, layout: Layout) {
         let extent = Extent::new(block, layout.size());
-        match Class::of(layout) {
+        match class_of(layout) {
             Some(class) => {
                 sanitizer::forbid(Extent::new(block, class.size()));
                 // SAFETY: the caller's contract; every layout that fits a block names its class.
@@ -65,12 +65,12 @@ impl<O: Os> Heap<O> {
         new: Layout,
     ) -> Option<Addr> {
         if CHECKED {
-            match Class::of(old) {
+            match class_of(old) {
                 Some(class) => self.slabs.expect_taken(&self.pages, class, block),
                 None => _ = self.large().span_of(Extent::new(block, old.size())),
             }
         }
-        let resized = match (Class::of(old), Class::of(new)) {
+        let resized = match (class_of(old), class_of(new)) {
             (Some(from), Some(to)) if from == to => {
                 sanitizer::forbid(Extent::new(block, to.size()));
                 sanitizer::allow(Extent::new(block, new.size()));
@@ -116,7 +116,7 @@ impl<O: Os> Heap<O> {
     }
 
     fn try_allocate(&self, cache: &ThreadCache, layout: Layout, contents: Contents) -> Result<Addr, Refusal> {
-        let Some(class) = Class::of(layout) else { return self.large().allocate(layout, contents) };
+        let Some(class) = class_of(layout) else { return self.large().allocate(layout, contents) };
         let block = self.small(cache).allocate(class).ok_or(Refusal::Exhausted)?;
         sanitizer::forbid(Extent::new(block, class.size()));
         sanitizer::allow(Extent::new(block, layout.size()));
@@ -141,4 +141,13 @@ impl<O: Os> Heap<O> {
             self.try_allocate(cache, layout, contents).ok()
         })
     }
+}
+
+/// The class that serves `layout`, or none if it is large.
+#[inline]
+pub fn class_of(layout: Layout) -> Option<Class> {
+    if !sanitizer::ENABLED {
+        return Class::of(layout);
+    }
+    Class::of(Layout::from_size_align(sanitizer::with_red_zone(layout.size()), layout.align()).ok()?)
 }

@@ -75,7 +75,8 @@ impl<O: Os> LargeBlocks<'_, O> {
             return None;
         }
         let offset = block.start.offset_in(PAGE);
-        let len = span_len(layout)?.max((offset + layout.size()).next_multiple_of(PAGE));
+        let len =
+            span_len(layout)?.max((offset + sanitizer::with_red_zone(layout.size())).next_multiple_of(PAGE));
         // Before any of it is freed, when it may at once be another thread's.
         let tail = Extent::between(block.start + layout.size(), block.end);
         sanitizer::forbid(tail);
@@ -118,5 +119,5 @@ fn hand_out(span: Span, block: Extent) -> Addr {
 fn span_len(layout: Layout) -> Option<usize> {
     let slack = PAGE.saturating_sub(layout.align().max(STAGGER));
     let is_sane = layout.size() <= MAX_SIZE && layout.align() <= MAX_SIZE;
-    is_sane.then(|| (layout.size().max(1) + slack).next_multiple_of(PAGE))
+    is_sane.then(|| (sanitizer::with_red_zone(layout.size().max(1)) + slack).next_multiple_of(PAGE))
 }

@@ -5,7 +5,7 @@ use std::alloc::Layout;
 use std::time::Duration;
 
 use super::Contents;
-use super::heap::Heap;
+use super::heap::{Heap, class_of};
 use super::pages::State;
 use super::small::{Class, ThreadCache};
 use crate::heap::Settings;
@@ -117,7 +117,7 @@ impl Model {
     /// The heap checker. Every byte of every span in use must be in exactly one place: with the program, in
     /// a thread's cache, or free in its slab.
     pub fn check(&self) {
-        let rounded = |block: &Block| Class::of(block.layout).map_or(block.layout.size(), Class::size);
+        let rounded = |block: &Block| class_of(block.layout).map_or(block.layout.size(), Class::size);
         let mut held: Vec<Extent> =
             self.blocks.iter().map(|block| Extent::new(block.addr, rounded(block))).collect();
         held.extend(self.caches.iter().flat_map(ThreadCache::check));

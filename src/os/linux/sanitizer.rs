@@ -10,6 +10,13 @@ unsafe extern "C" {
     fn __asan_unpoison_memory_region(start: *const u8, len: usize);
 }
 
+/// The room for a block of `size`, with a forbidden stretch after it so that an overrun cannot land in the
+/// next block. If the size is a multiple of an alignment up to 4096, so is the room.
+#[inline(always)]
+pub(crate) fn with_red_zone(size: usize) -> usize {
+    if ENABLED { size.saturating_add((size & size.wrapping_neg()).clamp(16, 4096)) } else { size }
+}
+
 /// Makes any access to `extent` an error.
 #[inline(always)]
 pub(crate) fn forbid(_extent: Extent) {

@@ -8,7 +8,7 @@ use std::mem;
 use super::class::{self, Class};
 use crate::heap::native::misuse;
 use crate::heap::native::pages::{PAGE, PageHeap, Request, Span, SpanList, State};
-use crate::os::{Addr, Lock, Os};
+use crate::os::{Addr, Lock, Os, sanitizer};
 
 /// Threads are spread over this many sets of pools: less contention and false sharing against more
 /// partly used slabs.
@@ -250,6 +250,7 @@ fn index_of_taken(slab: Span, class: Class, block: Addr) -> usize {
 
 fn new_slab(pages: &PageHeap<impl Os>, shard: Shard, class: Class) -> Option<Span> {
     let (slab, _) = pages.allocate(Request::new(class.slab_bytes(), PAGE), State::Slab).ok()?;
+    sanitizer::forbid(slab.extent());
     slab.class.set(class.index() as u8);
     slab.shard.set(shard.0);
     slab.free_blocks.set(class.blocks_per_slab() as u32);
