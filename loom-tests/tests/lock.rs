@@ -1,4 +1,4 @@
-//! The heap's lock. Everything that the heap's threads share is guarded by it: it has no lock-free protocol.
+//! The heap's lock. It guards all that the heap's threads share, but for `once_word.rs` and a few hints.
 
 use loom::cell::UnsafeCell;
 use loom_tests::sync;

@@ -8,7 +8,8 @@ use super::backend;
 ///
 /// They are read off the slow paths' books, so the fast paths count nothing. Blocks count as rounded up
 /// to their size class or to pages. The free blocks in *other* threads' caches, at most 4 MiB a thread,
-/// count as live. The heap's own records, about 0.4% of small blocks, are in none of the figures.
+/// count as live. The heap's own records, about 0.4% of small blocks, are in none of the figures. While
+/// other threads allocate, they are no snapshot: the slabs and the pages are read a moment apart.
 ///
 /// ```
 /// let stats = tensorheap::stats();

@@ -5,6 +5,7 @@ mod linux;
 mod lock;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod mock;
+mod once_word;
 mod raw_lock;
 
 use std::ffi::CStr;

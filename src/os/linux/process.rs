@@ -3,17 +3,16 @@
 use std::ffi::c_void;
 use std::mem::{self, MaybeUninit};
 use std::ptr;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use super::SavedErrno;
+use crate::os::once_word;
+use crate::sync::atomic::AtomicU64;
 
 /// Calls a function as each thread that asked for it exits.
 ///
 /// It uses a pthread key, whose destructors run after those of `thread_local!` and run again for a key
 /// set meanwhile. So it also catches a thread whose first allocation is in a destructor.
 pub(crate) struct ThreadExit {
-    /// The key plus one, or zero.
     key: AtomicU64,
     on_exit: unsafe extern "C" fn(*mut c_void),
 }
@@ -31,18 +30,13 @@ impl ThreadExit {
     }
 
     fn key(&self) -> Option<libc::pthread_key_t> {
-        if self.key.load(Acquire) == 0 {
+        let create = || {
             let mut key = 0;
-            // SAFETY: `key` is writable, and a key that lost the race was never used.
-            unsafe {
-                if libc::pthread_key_create(&mut key, Some(self.on_exit)) == 0
-                    && self.key.compare_exchange(0, u64::from(key) + 1, AcqRel, Acquire).is_err()
-                {
-                    libc::pthread_key_delete(key);
-                }
-            }
-        }
-        self.key.load(Acquire).checked_sub(1).map(|key| key as libc::pthread_key_t)
+            // SAFETY: `key` is writable.
+            (unsafe { libc::pthread_key_create(&mut key, Some(self.on_exit)) } == 0).then_some(key)
+        };
+        // SAFETY: a key that lost the race was never used.
+        once_word::get_or_make(&self.key, create, |key| _ = unsafe { libc::pthread_key_delete(key) })
     }
 }
 
