@@ -46,10 +46,8 @@ impl Block {
         let start =
             NonNull::new(black_box(unsafe { TensorHeap.alloc_zeroed(layout) })).expect("out of memory");
         // SAFETY: the block is ours, and initialised.
-        assert!(
-            is_all(unsafe { NonNull::slice_from_raw_parts(start, layout.size()).as_ref() }, 0),
-            "{layout:?}"
-        );
+        let bytes = unsafe { NonNull::slice_from_raw_parts(start, layout.size()).as_ref() };
+        assert!(is_all(bytes, 0), "{layout:?} is not zero");
         Self::adopt(start, layout)
     }
 

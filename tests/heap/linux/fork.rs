@@ -9,7 +9,7 @@ use fastrand::Rng;
 
 use super::isolation::isolated;
 use super::process::{in_forked_child, resident, status};
-use super::{blocks, eventually, set};
+use super::{eventually, set};
 use crate::block::Block;
 use crate::shelf::{Shelf, mixed_size};
 use crate::{KIB, MIB};
@@ -63,7 +63,7 @@ fn fork_while_every_lock_is_busy_does_not_deadlock() {
 fn fork_while_the_background_thread_runs_leaves_a_child_that_gives_memory_back() {
     isolated(|| {
         set(|settings| settings.delay = Duration::MAX);
-        let inherited = blocks(8, 4 * MIB);
+        let inherited = Block::new(32 * MIB);
         drop(Block::new(32 * MIB));
         assert_eq!(status("Threads:"), 3);
         in_forked_child(|| {

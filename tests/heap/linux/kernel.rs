@@ -22,10 +22,9 @@ fn refuse(call: c_long, errno: c_int) {
     let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
     switch_on(libc::PR_SET_NO_NEW_PRIVS);
     // SAFETY: the kernel copies the program, which is alive.
-    assert_eq!(
-        unsafe { libc::prctl(libc::PR_SET_SECCOMP, c_ulong::from(libc::SECCOMP_MODE_FILTER), &program) },
-        0
-    );
+    let outcome =
+        unsafe { libc::prctl(libc::PR_SET_SECCOMP, c_ulong::from(libc::SECCOMP_MODE_FILTER), &program) };
+    assert_eq!(outcome, 0);
 }
 
 fn switch_on(option: c_int) {
