@@ -61,9 +61,10 @@ impl Sparseness {
     /// The caller owns `block`, which lies in `span`.
     pub unsafe fn learn(&self, os: &impl Os, span: Span, block: Extent) {
         let was_bet = span.state() == State::Separate;
-        // SAFETY: the caller owns the block, and so each page inside it.
-        let is_touched =
-            |&page: &Addr| if was_bet { os.is_resident(page) } else { unsafe { holds_data(page) } };
+        let is_touched = |&page: &Addr| {
+            // SAFETY: the caller owns the block, and so each page inside it.
+            if was_bet { os.is_resident(page) } else { unsafe { holds_data(page) } }
+        };
         let is_sparse = sample(block).filter(is_touched).nth(SPARSE_SAMPLES).is_none();
         if !is_sparse {
             self.wasted.store(0, Relaxed);
