@@ -114,7 +114,7 @@ impl fmt::Display for Shortfall<'_> {
         }
         match self.needed_bytes {
             Some(bytes) => {
-                write!(f, " needs {} ({bytes} bytes) after evicting all that can be", Bytes(bytes))
+                write!(f, " needs at least {} ({bytes} bytes), with all evicted that can be", Bytes(bytes))
             }
             None => f.write_str(" needs more, or else recomputation has no end in sight"),
         }

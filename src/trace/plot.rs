@@ -15,7 +15,7 @@ const LARGEST: usize = 7;
 const MAX_STEP_MARKS: usize = 64;
 
 // The chart's frame and the panel beside it, in pixels.
-const WIDTH: f64 = 1040.0;
+const WIDTH: f64 = 1060.0;
 const HEIGHT: f64 = 450.0;
 const LEFT: f64 = 84.0;
 const RIGHT: f64 = LEFT + COLUMNS as f64;
@@ -28,7 +28,7 @@ const INK: &str = "#1f2933";
 const FAINT: &str = "#66727f";
 const GRID: &str = "#e2e6ea";
 /// The live curve's colour, then those of the others. They stay apart for colour-blind readers.
-const COLOURS: [&str; 4] = ["#0072b2", "#d55e00", "#7b8794", "#009e73"];
+const COLOURS: [&str; 4] = ["#0072b2", "#d55e00", "#009e73", "#cc79a7"];
 
 /// A picture of memory over time, with the peak and its largest parts labelled. It displays as SVG.
 ///
@@ -181,27 +181,36 @@ impl Plot {
     }
 
     fn curves(&self, f: &mut Formatter<'_>, scale: Scale) -> fmt::Result {
-        let mut legend = LEFT;
-        for (number, (curve, colour)) in self.curves.iter().zip(COLOURS.iter().cycle()).enumerate() {
+        // Backwards, so that where they coincide the live curve is the one seen.
+        for (number, curve) in self.curves.iter().enumerate().rev() {
+            let colour = COLOURS[number % COLOURS.len()];
             let width = (RIGHT - LEFT) / curve.columns.len().max(1) as f64;
+            // Whole pixels make long runs, and so a small file.
+            let heights: Vec<_> = curve.columns.iter().map(|&bytes| scale.y(bytes).round()).collect();
             let mut x = LEFT;
             write!(f, r#"<path d="M{LEFT} {BOTTOM}"#)?;
-            for run in curve.columns.chunk_by(|a, b| a == b) {
+            for run in heights.chunk_by(|a, b| a == b) {
                 x += width * run.len() as f64;
-                write!(f, "V{:.1}H{x:.1}", scale.y(run[0]))?;
+                write!(f, "V{}H{}", run[0], x.round())?;
             }
             let (close, fill) =
-                if number == 0 { (format!("V{BOTTOM}"), *colour) } else { (String::new(), "none") };
+                if number == 0 { (format!("V{BOTTOM}"), colour) } else { (String::new(), "none") };
             writeln!(
                 f,
-                r#"{close}" stroke="{colour}" stroke-width="1.4" fill="{fill}" fill-opacity=".18"/>"#
+                r#"{close}" stroke="{colour}" stroke-width="1.4" fill="{fill}" fill-opacity=".15"/>"#
             )?;
+        }
+        Ok(())
+    }
 
+    fn legend(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let mut x = LEFT;
+        for (curve, colour) in self.curves.iter().zip(COLOURS.iter().cycle()) {
             let peak = Bytes(curve.peak());
             let label = format!("{:.24}, peak {peak}", Plain(&curve.name));
-            writeln!(f, r#"<path d="M{legend:.1} {}h18" stroke="{colour}" stroke-width="3"/>"#, TOP - 24.0)?;
-            Label::new(&label).draw(f, legend + 24.0, TOP - 20.0)?;
-            legend += 44.0 + 7.0 * label.chars().count() as f64;
+            writeln!(f, r#"<path d="M{x} {}h18" stroke="{colour}" stroke-width="3"/>"#, TOP - 24.0)?;
+            Label::new(&label).draw(f, x + 24.0, TOP - 20.0)?;
+            x += 44.0 + 7.0 * label.chars().count() as f64;
         }
         Ok(())
     }
@@ -228,11 +237,8 @@ impl Plot {
             writeln!(f, r#"<path d="M{PANEL} {}h{bar:.1}" stroke="{colour}" stroke-width="3"/>"#, y + 22.0)?;
             Label::new(&format!("{:.26}", Plain(name))).draw(f, PANEL, y)?;
             Label::new(&Bytes(*bytes).to_string()).end().draw(f, edge, y)?;
-            Label { size: 11, ..Label::faint(&format!("{:.46}", Plain(description))) }.draw(
-                f,
-                PANEL,
-                y + 14.0,
-            )?;
+            let description = format!("{:.46}", Plain(description));
+            Label { size: 11, ..Label::faint(&description) }.draw(f, PANEL, y + 14.0)?;
         }
         Ok(())
     }
@@ -247,6 +253,7 @@ impl Display for Plot {
         Label::new(&format!("{:.90}", Plain(&self.title))).bold(17).draw(f, MARGIN, 32.0)?;
         self.axes(f, scale)?;
         self.curves(f, scale)?;
+        self.legend(f)?;
         if let Some(peak) = &self.peak {
             self.peak(f, scale, peak)?;
         }

@@ -33,7 +33,7 @@ enum Command {
     /// Replay an allocation trace (CSV) in host memory, or on a simulated GPU
     ///
     /// On the host every byte is written, and tensorheap and the system allocator each get a process of
-    /// their own. The simulated device only keeps books, so a trace of any size replays anywhere.
+    /// their own. The simulated device only keeps books, so an 80 GB job replays on a laptop.
     Replay(Replay),
     /// Estimate the memory that an operator trace (JSON Lines) needs, and see where it goes
     Estimate(estimate::Options),
@@ -64,7 +64,7 @@ struct Replay {
     /// Leave out the comparison with the system allocator
     #[arg(long, help_heading = "On the host")]
     no_system: bool,
-    /// The device's memory, such as 24GiB or 80GB [default: ample]
+    /// The device's memory, such as 24GiB or 80GB [default: 4TiB]
     #[arg(long, value_name = "BYTES", help_heading = "With --device simulated")]
     capacity: Option<Bytes>,
     /// Run the last step this many more times
