@@ -5,7 +5,7 @@ use std::io::{self, BufWriter, Read, Write};
 use csv::{ByteRecord, Reader, ReaderBuilder, Terminator};
 
 use super::allocations::{AllocTrace, Event, Rows};
-use super::input::{self, Cause, Lines, MAX_LINE_BYTES};
+use super::input::{self, BARE_CR, Cause, Lines, MAX_LINE_BYTES};
 use super::text::Quoted;
 use crate::{Error, Result};
 
@@ -18,7 +18,9 @@ pub(super) fn read(reader: &mut dyn Read) -> Result<AllocTrace> {
         let Some((line, text)) = lines.next()? else {
             return Err(Error::format(Some(1), format!("the trace is empty; it should start with {HEADER}")));
         };
-        if !text.iter().all(|byte| byte.is_ascii_whitespace() || DELIMITERS.contains(byte)) {
+        // Spreadsheets save empty rows as delimiters, and name the delimiter in a line such as `sep=;`.
+        let rest = text.strip_prefix(b"sep=").unwrap_or(text);
+        if !rest.iter().all(|byte| byte.is_ascii_whitespace() || DELIMITERS.contains(byte)) {
             let line = u64::from(line);
             break (line, Columns::find(text).map_err(|cause| Error::format(Some(line), cause))?);
         }
@@ -77,7 +79,7 @@ struct Columns {
 impl Columns {
     fn find(header: &[u8]) -> Result<Self, Cause> {
         if header.trim_ascii().contains(&b'\r') {
-            return Err("lines end in a bare CR; save the trace with LF or CRLF".into());
+            return Err(BARE_CR.into());
         }
         for delimiter in DELIMITERS {
             let Some(Ok(names)) = parser(delimiter, header).into_byte_records().next() else { continue };

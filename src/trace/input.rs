@@ -15,6 +15,9 @@ pub(super) const MAX_BLOCK_BYTES: u64 = 1 << 50;
 /// The most that a trace may allocate in all, 4 EiB. No sum or difference of its sizes overflows.
 pub(super) const MAX_TOTAL_BYTES: u64 = 1 << 62;
 
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+pub(super) const BARE_CR: &str = "lines end in a bare CR; save the trace with LF or CRLF";
+
 /// Why a line is wrong. The reader adds which line, and which file.
 pub(super) type Cause = String;
 
@@ -73,8 +76,9 @@ impl<R: Read> Lines<R> {
             if self.number == 1 && matches!(self.buffer[..], [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) {
                 return Err(Error::format(Some(1), "the text is UTF-16; save it as UTF-8"));
             }
-            if !content(&self.buffer).is_empty() {
-                return Ok(Some((self.number, content(&self.buffer))));
+            let start = if self.buffer.starts_with(BYTE_ORDER_MARK) { BYTE_ORDER_MARK.len() } else { 0 };
+            if !self.buffer[start..].iter().all(u8::is_ascii_whitespace) {
+                return Ok(Some((self.number, &self.buffer[start..])));
             }
         }
     }
@@ -83,9 +87,4 @@ impl<R: Read> Lines<R> {
     pub(super) fn rest(self) -> BufReader<R> {
         self.reader
     }
-}
-
-fn content(line: &[u8]) -> &[u8] {
-    let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line);
-    if line.trim_ascii().is_empty() { &[] } else { line }
 }

@@ -29,6 +29,7 @@ mod estimate;
 mod fit;
 mod input;
 mod inspect;
+mod json_line;
 mod jsonl;
 mod names;
 mod operators;

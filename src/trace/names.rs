@@ -25,7 +25,7 @@ impl Names {
     }
 
     pub(super) fn find(&self, name: &str) -> Option<u32> {
-        let hash = self.hasher.hash_one(name) as u32;
+        let hash = hash(&self.hasher, name);
         let found =
             self.table.find(spread(hash), |&(other, number)| other == hash && self.get(number) == name);
         found.map(|&(_, number)| number)
@@ -34,7 +34,7 @@ impl Names {
     /// The name's number, and whether the name is new.
     pub(super) fn insert(&mut self, name: &str) -> (u32, bool) {
         let Self { text, ends, table, hasher } = self;
-        let hash = hasher.hash_one(name) as u32;
+        let hash = hash(hasher, name);
         let same = |&(other, number): &(u32, u32)| other == hash && slice(text, ends, number) == name;
         match table.entry(spread(hash), same, |&(hash, _)| spread(hash)) {
             Entry::Occupied(entry) => (entry.get().1, false),
@@ -52,6 +52,13 @@ impl Names {
 fn slice<'a>(text: &'a str, ends: &[usize], number: u32) -> &'a str {
     let start = number.checked_sub(1).map_or(0, |previous| ends[previous as usize]);
     &text[start..ends[number as usize]]
+}
+
+/// Programs number their tensors, so names that differ only in their last byte come together. They get
+/// neighbouring slots, which saves most cache misses in a large table, and different top bits.
+fn hash(hasher: &DefaultHashBuilder, name: &str) -> u32 {
+    let (&last, stem) = name.as_bytes().split_last().unwrap_or((&0, &[]));
+    (hasher.hash_one(stem) as u32).wrapping_add(u32::from(last).wrapping_mul(1 << 25 | 1))
 }
 
 /// The table looks at both ends of a 64-bit hash.

@@ -307,8 +307,15 @@ impl OpTrace {
 
     fn device(&mut self, spelling: Option<&str>) -> Result<u16, Cause> {
         let spelling = spelling.unwrap_or("cpu");
-        let device =
-            self.devices.find(spelling).unwrap_or_else(|| self.devices.insert(&device_name(spelling)).0);
+        if let Some(device) = self.devices.find(spelling) {
+            return Ok(device as u16);
+        }
+        // A slip in a name would split one device's peak in two.
+        let name = device_name(spelling);
+        if !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b":_-/".contains(&byte)) {
+            return Err(format!("{} is not a device such as cpu or cuda:0", Quoted(spelling)));
+        }
+        let device = self.devices.insert(&name).0;
         if self.devices.len() > MAX_DEVICES {
             return Err(format!("the trace has more than the limit of {MAX_DEVICES} devices"));
         }

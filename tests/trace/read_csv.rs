@@ -27,6 +27,7 @@ fn files_as_people_save_them_read_alike() {
         CLEAN.replace(',', " , ").replace('\n', " \n\t"),
         CLEAN.replace(',', ";"),
         CLEAN.replace(',', "\t"),
+        format!("sep=,\r\n{CLEAN}"),
         CLEAN.to_uppercase(),
         "bytes,\"a, b\",id,event\n4096,\"x,y\",0,alloc\n,,,step\n100,5\" disk,1,alloc\n4096,,0,free".into(),
         "\"event\", \"id\",\"bytes\"\r\n\"alloc\", \"0\",\"4096\"\r\nstep\r\nalloc,1,100,\r\nfree,0".into(),

@@ -38,6 +38,7 @@ fn files_as_people_save_them_read_alike() {
         CLEAN.replace(',', " , ").replace("\":", "\" : ").replace("\"del\"", "\" del \""),
         CLEAN.replace('{', r#"{"note":{"op":[1,null]},"#),
         CLEAN.replace(r#""op":"del","inputs":["y","v"]"#, r#""inputs":["y","v"],"outputs":[],"op":"del""#),
+        CLEAN.replace(r#""op":"del""#, r#""op":"del","outputs":null,"cost_ns":null,"input":7"#),
         CLEAN.replace("f32", "float32").replace("bf16", "torch.bfloat16").replace("cuda:0", "cuda"),
         CLEAN.replace(r#""f32""#, r#""f32","alias_of":null,"device":"cpu","mutates":false"#),
         CLEAN.replace("900", "899.7").replace("128", "128.0").replace("[\"x\"]", "[\"\\u0078\"]"),
@@ -55,6 +56,9 @@ fn bad_lines_get_their_number_and_cause() {
         (r#"{"op":"del","inputs":["v"]}"#, "deleted twice"),
         (r#"{"op":"del","inputs":["x","x"]}"#, "deleted twice"),
         (r#"{"op":"del","input":["x"]}"#, "needs \"inputs\""),
+        (r#"{"op":"relu","input":["x"]}"#, "nearly \"inputs\""),
+        (r#"{"op":"ones","output":{"name":"z"}}"#, "nearly \"outputs\""),
+        ("{\"op\":\"a\"}\r{\"op\":\"b\"}", "bare CR"),
         (r#"{"op":"clear","inputs":["x"]}"#, "cleared twice"),
         (r#"{"op":"clear","inputs":["y"]}"#, "not an argument"),
         (r#"{"op":"a","OP":"b"}"#, "duplicate field"),
@@ -86,6 +90,8 @@ fn bad_outputs_get_their_line_and_cause() {
         (r#""name":"z","shape":[1],"dtype":"f32","alias_of":"z""#, "not defined"),
         (r#""name":"z","shape":[1],"dtype":"f32","alias_of":"y""#, "was freed"),
         (r#""name":"z","shape":[1],"dtype":"f32","mutates":true"#, "no `alias_of`"),
+        (r#""name":"z","shape":[1],"dtype":"f32","aliasOf":"x""#, "nearly \"alias_of\""),
+        (r#""name":"z","shape":[1],"dtype":"f32","device":"cpu.""#, "not a device"),
         (&too_many, "64 dimensions"),
     ];
     for (output, words) in outputs {
