@@ -20,7 +20,7 @@ pub use control::{Settings, Stats, configure, settings, stats, trim};
 ///
 /// One line makes it the program's allocator:
 ///
-/// ```
+/// ```standalone_crate
 /// #[global_allocator]
 /// static HEAP: tensorheap::TensorHeap = tensorheap::TensorHeap;
 ///

@@ -27,7 +27,7 @@ thread_local! {
 /// It wraps a global allocator or an allocator-api2 one. Blocks below the minimum size, and all blocks
 /// while it is not recording, cost one comparison. A resize is recorded as a free and an allocation.
 ///
-/// ```
+/// ```standalone_crate
 /// use tensorheap::TensorHeap;
 /// use tensorheap::trace::Recorder;
 ///

@@ -119,7 +119,8 @@ fn read_header(source: &mut impl Read) -> Result<Header> {
 /// # use tensorheap::tensor::{Tensor, files};
 /// # let folder = tempfile::tempdir()?;
 /// # let path = folder.path().join("turned.npy");
-/// files::save_npy(&path, &Tensor::<f32>::zeros(&[2, 3]).transpose(0, 1)?)?;
+/// let turned = Tensor::<f32>::zeros(&[2, 3]).transpose(0, 1)?;
+/// files::save_npy(&path, &turned)?;
 /// assert_eq!(files::read_npy(&path)?.shape(), [3, 2]);
 /// # Ok::<(), tensorheap::Error>(())
 /// ```
