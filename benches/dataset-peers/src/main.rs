@@ -164,21 +164,25 @@ fn preload() {
 fn scaling() {
     println!("| for each id | preload ns | epoch in order ns | shuffled epoch ns | bytes beyond the data |");
     println!("|---|---|---|---|---|");
-    for samples in [100_000, 300_000, 1_000_000] {
-        let mut order: Vec<_> = (0..samples).collect();
-        Rng::with_seed(1).shuffle(&mut order);
-        let figures = medians(3, || {
-            let before = tensorheap::stats().live_bytes;
-            let cache = DatasetOptions::new().threads(2).build_fn(0..samples, |_| Ok(caches::load()));
-            let preload = milliseconds(|| assert_eq!(cache.preload().wait().done, samples));
-            let bytes = tensorheap::stats().live_bytes - before - samples * SAMPLE_BYTES;
-            let in_order = milliseconds(|| assert_eq!(cache.prefetch(0..samples).count(), samples));
-            let shuffled =
-                milliseconds(|| assert_eq!(cache.prefetch(order.iter().copied()).count(), samples));
-            [preload * 1e6, in_order * 1e6, shuffled * 1e6, bytes as f64].map(|total| total / samples as f64)
-        });
-        print_row(&format!("{samples} ids"), &figures);
+    let sizes = [100_000, 300_000, 1_000_000];
+    let figures: [f64; 12] = medians(5, || sizes.map(costs_per_id).as_flattened().try_into().unwrap());
+    for (samples, row) in sizes.iter().zip(figures.chunks(4)) {
+        print_row(&format!("{samples} ids"), row);
     }
+}
+
+fn costs_per_id(samples: usize) -> [f64; 4] {
+    let mut order: Vec<_> = (0..samples).collect();
+    Rng::with_seed(1).shuffle(&mut order);
+    // Or a small run would find warm the pages that a large one has to fault in.
+    tensorheap::trim();
+    let before = tensorheap::stats().live_bytes;
+    let cache = DatasetOptions::new().threads(2).build_fn(0..samples, |_| Ok(caches::load()));
+    let preload = milliseconds(|| assert_eq!(cache.preload().wait().done, samples));
+    let bytes = tensorheap::stats().live_bytes - before - samples * SAMPLE_BYTES;
+    let in_order = milliseconds(|| assert_eq!(cache.prefetch(0..samples).count(), samples));
+    let shuffled = milliseconds(|| assert_eq!(cache.prefetch(order.iter().copied()).count(), samples));
+    [preload * 1e6, in_order * 1e6, shuffled * 1e6, bytes as f64].map(|total| total / samples as f64)
 }
 
 fn milliseconds(work: impl FnOnce()) -> f64 {
