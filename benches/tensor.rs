@@ -95,7 +95,7 @@ fn kernels(c: &mut Criterion) {
 }
 
 fn transpose(criterion: &mut Criterion) {
-    for [rows, columns] in [[4096, 4096], [3000, 5000], [300, 300], [1 << 20, 3]] {
+    for [rows, columns] in [[4096, 4096], [3000, 5000], [300, 300], [1 << 20, 3], [3, 1 << 20]] {
         let mut group = criterion.benchmark_group(format!("transpose/{rows}x{columns}"));
         group.sampling_mode(SamplingMode::Flat);
         let turned = Tensor::from_fn(&[rows, columns], |index| index as f32).transpose(0, 1).unwrap();

@@ -1,12 +1,15 @@
 //! Constructors.
 
 use super::geometry::shape_error;
-use super::{DefaultMemory, Element, Memory, Tensor, checked_len};
+use super::{DefaultMemory, Element, Geometry, Memory, Operand, Storage, Tensor, checked_len};
 use crate::{Error, Result};
 use allocator_api2::alloc::Allocator;
 use std::mem::MaybeUninit;
 
 /// From the fallible constructor that takes a memory, makes the three that panic or use the default one.
+///
+/// The tensor is put together last, in inlined code, so that it is written once, where it is to stay. Moving it
+/// through memory takes several times as long as allocating a small one.
 macro_rules! constructors {
     ($(
         #[doc = $what:literal]
@@ -34,7 +37,7 @@ macro_rules! constructors {
         impl<T: Element, M: $bound> Tensor<T, M> {
             #[doc = concat!($what, "\n\n# Panics\nWhere [`Self::", stringify!($fallible_in), "`] fails.")]
             #[doc = constructors!(@example $plain_in($arguments, ", tensorheap::TensorHeap") "" => $values)]
-            #[inline]
+            #[inline(always)]
             #[track_caller]
             pub fn $plain_in($($name: $type,)* $memory: M) -> Self {
                 match Self::$fallible_in($($name,)* $memory) {
@@ -48,7 +51,7 @@ macro_rules! constructors {
             /// # Errors
             /// [`Error::Shape`] if the shape overflows or does not suit the data; [`Error::OutOfMemory`].
             #[doc = constructors!(@example $fallible_in($arguments, ", tensorheap::TensorHeap") "?" => $values)]
-            #[inline]
+            #[inline(always)]
             pub fn $fallible_in($($name: $type,)* $memory: M) -> Result<Self> $body
         }
     )*};
@@ -78,11 +81,13 @@ constructors! {
     /// A tensor with `value` everywhere.
     #[example("&[3], 7" => "[7, 7, 7]")]
     fn full, try_full, full_in, try_full_in<Memory>(shape: &[usize], value: T; memory) {
-        // SAFETY: it is new, and is written whole or dropped.
+        let len = checked_len(shape)?;
+        // SAFETY: the storage is new, holds `len` elements, and is written whole or dropped.
         unsafe {
-            let tensor = Self::allocate(shape, false, memory)?;
-            tensor.memory().fill(tensor.operand(), value)?;
-            Ok(tensor)
+            let storage = Storage::allocate(len * size_of::<T>(), false, memory)?;
+            let flat = Operand { block: storage.block(), geometry: &Geometry::row_major(&[len]) };
+            storage.memory().fill(flat, value)?;
+            Ok(Self::from_parts(storage, Geometry::row_major(shape)))
         }
     }
 
@@ -109,14 +114,16 @@ constructors! {
     fn build, try_build, build_in, try_build_in<Allocator>
         (shape: &[usize], write: impl FnOnce(&mut Writer<'_, T>) -> Result<()>; memory)
     {
+        let len = checked_len(shape)?;
         // SAFETY: it is dropped below unless the writer got to its end.
-        let tensor = unsafe { Self::allocate(shape, false, memory) }?;
-        let start = tensor.storage.block().start.cast().as_ptr();
-        // SAFETY: the tensor's own elements, which nobody else can reach.
-        let mut writer = Writer { shape, rest: unsafe { std::slice::from_raw_parts_mut(start, tensor.len()) } };
+        let storage = unsafe { Storage::allocate(len * size_of::<T>(), false, memory) }?;
+        let start = storage.block().start.cast().as_ptr();
+        // SAFETY: the storage's own elements, which nobody else can reach.
+        let mut writer = Writer { shape, rest: unsafe { std::slice::from_raw_parts_mut(start, len) } };
         write(&mut writer)?;
         match writer.remaining() {
-            0 => Ok(tensor),
+            // SAFETY: the storage holds the shape's elements, and all were written.
+            0 => Ok(unsafe { Self::from_parts(storage, Geometry::row_major(shape)) }),
             missing => Err(shape_error(format_args!("{missing} elements of shape {shape:?} were not written"))),
         }
     }

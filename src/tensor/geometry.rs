@@ -37,7 +37,7 @@ enum Axes {
 }
 
 /// The number of elements in `shape`, if a tensor can have that shape.
-#[inline]
+#[inline(always)]
 pub(crate) fn checked_len(shape: &[usize]) -> Result<usize> {
     let span = shape.iter().try_fold(1usize, |span, &len| span.checked_mul(len.max(1)));
     match span {
@@ -54,6 +54,24 @@ fn impossible(shape: &[usize]) -> Error {
     })
 }
 
+/// The loop has a fixed length so that the arrays stay in registers: a copy of what was just stored stalls.
+#[inline(always)]
+fn row_major_axes<const ROOM: usize>(shape: &[usize]) -> ([usize; ROOM], [isize; ROOM]) {
+    let (mut lens, mut strides, mut stride) = ([0; ROOM], [0; ROOM], 1);
+    for axis in (0..ROOM).rev() {
+        if let Some(&len) = shape.get(axis) {
+            (lens[axis], strides[axis]) = (len, stride);
+            stride *= len.max(1) as isize;
+        }
+    }
+    (lens, strides)
+}
+
+#[cold]
+fn boxed_row_major(shape: &[usize]) -> Box<([usize; MAX_RANK], [isize; MAX_RANK])> {
+    Box::new(row_major_axes(shape))
+}
+
 impl Geometry {
     /// Row-major, from the start of the storage.
     #[inline]
@@ -63,16 +81,14 @@ impl Geometry {
     }
 
     /// As [`Self::contiguous`], for a shape that has been checked.
-    #[inline]
+    #[inline(always)]
     pub(super) fn row_major(shape: &[usize]) -> Self {
-        let mut geometry = Self::blank(shape.len());
-        let (lens, strides) = geometry.axes_mut();
-        let mut stride = 1;
-        for axis in (0..shape.len()).rev() {
-            (lens[axis], strides[axis]) = (shape[axis], stride);
-            stride *= shape[axis].max(1) as isize;
+        let rank = shape.len() as u8;
+        if shape.len() > INLINE_RANK {
+            return Self { axes: Axes::Boxed(boxed_row_major(shape), rank), offset: 0 };
         }
-        geometry
+        let (shape, strides) = row_major_axes(shape);
+        Self { axes: Axes::Inline { rank, shape, strides }, offset: 0 }
     }
 
     /// From a length and a stride for each axis, whose shape has been checked.

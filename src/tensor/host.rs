@@ -62,7 +62,7 @@ unsafe impl<A: Allocator> Backend for A {
         Device::Host
     }
 
-    #[inline]
+    #[inline(always)]
     fn allocate_block(&self, bytes: usize, zeroed: bool) -> Result<HostBlock> {
         let layout = Layout::from_size_align(bytes, SIMD_ALIGNMENT).map_err(|_| refusal(self, bytes))?;
         if bytes == 0 {

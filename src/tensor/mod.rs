@@ -36,6 +36,7 @@ pub(crate) mod memory;
 mod ndarray;
 mod reshaping;
 mod storage;
+mod tile;
 mod typed;
 mod vec;
 mod views;

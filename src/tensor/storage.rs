@@ -57,7 +57,7 @@ impl<M: Memory> Storage<M> {
 
     /// # Safety
     /// Unless it is `zeroed`, all of it is written before anything else is done with it but dropping it.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn allocate(bytes: usize, zeroed: bool, memory: M) -> Result<Self> {
         let block = memory.allocate_block(bytes, zeroed)?;
         // SAFETY: just allocated.
@@ -174,6 +174,7 @@ impl<M: Memory> Storage<M> {
 
     /// # Safety
     /// It is this storage's header, and the storage is not used again.
+    #[inline(never)]
     unsafe fn leave(&self, place: NonNull<Header>) {
         // SAFETY: the header lives until the last owner has left. Release and acquire order every other
         // owner's use of the block before its release.

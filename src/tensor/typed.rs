@@ -49,7 +49,7 @@ impl<T: Element, M: Memory> Tensor<T, M> {
     ///
     /// # Safety
     /// Unless it is `zeroed`, every element is written before anything is done with it but dropping it.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn allocate(shape: &[usize], zeroed: bool, memory: M) -> Result<Self> {
         let bytes = super::checked_len(shape)? * size_of::<T>();
         // SAFETY: the caller's contract. Zero bits are a value of every element type.

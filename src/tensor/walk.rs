@@ -1,16 +1,18 @@
 //! Visiting strided elements in the order that memory likes, as rows that vectorise.
 
-use super::Geometry;
 use super::geometry::INLINE_RANK;
+use super::tile::{TILE, Window, gather};
+use super::{Element, Geometry};
 use multiversion::multiversion;
 use smallvec::SmallVec;
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use std::slice;
 
-/// The side of the square in which a transposed source is turned round. Larger uses more of each page that
-/// it touches, but the square must stay in the first-level cache.
-const TILE: usize = 64;
+/// A shorter run is done in place, one element at a time: choosing and calling vector code would cost more.
+const SHORT_RUN: usize = 16;
+/// How much of a thin plane is done at a time. More makes longer runs, but they must stay in the cache.
+const STRIP: usize = 512;
 
 /// Host elements: those that `geometry` reaches from `base`.
 pub(super) struct Strided<'a, T> {
@@ -118,7 +120,7 @@ pub(super) fn for_each_run<T>(elements: Strided<'_, T>, mut visit: impl FnMut(*m
 pub(super) unsafe fn update<T>(target: Strided<'_, T>, op: impl Fn(&mut T) + Copy) {
     for_each_run(target, |start, len, stride| match stride {
         // SAFETY: a run of the target's elements.
-        1 => update_row(unsafe { slice::from_raw_parts_mut(start, len) }, op),
+        1 if len >= SHORT_RUN => update_row(unsafe { slice::from_raw_parts_mut(start, len) }, op),
         // SAFETY: as above.
         _ => (0..len as isize).for_each(|step| op(unsafe { &mut *start.offset(step * stride) })),
     });
@@ -129,7 +131,7 @@ pub(super) unsafe fn update<T>(target: Strided<'_, T>, op: impl Fn(&mut T) + Cop
 /// # Safety
 /// The shapes are equal and the elements valid. The target's are distinct, and not in use by anyone else.
 #[inline]
-pub(super) unsafe fn zip<T, U: Copy>(
+pub(super) unsafe fn zip<T, U: Element>(
     target: Strided<'_, T>,
     source: Strided<'_, U>,
     op: impl Fn(&mut T, U) -> bool + Copy,
@@ -147,7 +149,7 @@ pub(super) unsafe fn zip<T, U: Copy>(
 
 /// # Safety
 /// As for [`zip`], and the operands are not empty.
-unsafe fn zip_strided<T, U: Copy>(
+unsafe fn zip_strided<T, U: Element>(
     target: Strided<'_, T>,
     source: Strided<'_, U>,
     op: impl Fn(&mut T, U) -> bool + Copy,
@@ -159,6 +161,8 @@ unsafe fn zip_strided<T, U: Copy>(
     nest.for_each_start(&mut |to, from| unsafe {
         let (to, from) = (target.first().offset(to), source.first().offset(from));
         all &= match across {
+            Some(across) if across.len < SHORT_RUN => zip_strips(to, from, nest.inner, across, op),
+            Some(across) if nest.inner.len < SHORT_RUN => zip_strips(to, from, across, nest.inner, op),
             Some(across) => zip_tiles(to, from, nest.inner, across, op),
             None => zip_run(to, from, nest.inner, op),
         };
@@ -169,7 +173,7 @@ unsafe fn zip_strided<T, U: Copy>(
 /// # Safety
 /// As for [`zip`], of the elements that `run` reaches.
 #[inline]
-unsafe fn zip_run<T, U: Copy>(
+unsafe fn zip_run<T, U: Element>(
     to: *mut T,
     from: *const U,
     run: Loop,
@@ -177,13 +181,38 @@ unsafe fn zip_run<T, U: Copy>(
 ) -> bool {
     // SAFETY: the caller's contract.
     unsafe {
-        if (run.target, run.source) == (1, 1) {
+        if (run.target, run.source) == (1, 1) && run.len >= SHORT_RUN {
             return zip_row(slice::from_raw_parts_mut(to, run.len), slice::from_raw_parts(from, run.len), op);
         }
         (0..run.len as isize).fold(true, |all, step| {
             all & op(&mut *to.offset(step * run.target), *from.offset(step * run.source))
         })
     }
+}
+
+/// A plane that is too thin for tiles, such as an image's pixels by its channels.
+///
+/// # Safety
+/// As for [`zip`], of the elements that the two loops reach.
+unsafe fn zip_strips<T, U: Element>(
+    to: *mut T,
+    from: *const U,
+    long: Loop,
+    short: Loop,
+    op: impl Fn(&mut T, U) -> bool + Copy,
+) -> bool {
+    let mut all = true;
+    for start in (0..long.len).step_by(STRIP) {
+        let (run, start) = (Loop { len: STRIP.min(long.len - start), ..long }, start as isize);
+        for line in 0..short.len as isize {
+            // SAFETY: the run stays inside both loops.
+            all &= unsafe {
+                let to = to.offset(start * long.target + line * short.target);
+                zip_run(to, from.offset(start * long.source + line * short.source), run, op)
+            };
+        }
+    }
+    all
 }
 
 /// A plane whose target is dense `along` one loop, and whose source is dense `across` it.
@@ -193,7 +222,7 @@ unsafe fn zip_run<T, U: Copy>(
 ///
 /// # Safety
 /// As for [`zip`], of the elements that the two loops reach.
-unsafe fn zip_tiles<T, U: Copy>(
+unsafe fn zip_tiles<T, U: Element>(
     to: *mut T,
     from: *const U,
     along: Loop,
@@ -210,13 +239,8 @@ unsafe fn zip_tiles<T, U: Copy>(
             // SAFETY: rows and columns stay inside both loops and the tile, and each place in the tile is
             // written before it is read.
             unsafe {
-                let from = from.offset(top * across.source + left * along.source);
-                for column in 0..width {
-                    for row in 0..height {
-                        let at = column as isize * along.source + row as isize * across.source;
-                        tile.add(row * TILE + column).write(*from.offset(at));
-                    }
-                }
+                let first = from.offset(top * across.source + left * along.source);
+                gather(tile, Window { first, height, width, down: across.source, right: along.source });
                 for row in 0..height {
                     let to = to.offset((top + row as isize) * across.target + left * along.target);
                     all &= zip_run(to, tile.add(row * TILE), Loop { len: width, source: 1, ..along }, op);
@@ -235,7 +259,7 @@ fn update_row<T, F: Fn(&mut T)>(row: &mut [T], op: F) {
 }
 
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
-fn zip_row<T, U: Copy, F: Fn(&mut T, U) -> bool>(target: &mut [T], source: &[U], op: F) -> bool {
+fn zip_row<T, U: Element, F: Fn(&mut T, U) -> bool>(target: &mut [T], source: &[U], op: F) -> bool {
     let mut all = true;
     for (to, &from) in target.iter_mut().zip(source) {
         all &= op(to, from);

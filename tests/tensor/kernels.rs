@@ -82,7 +82,7 @@ fn every_length_and_misalignment_accumulates_and_touches_nothing_else() {
 #[test]
 fn a_transposed_copy_is_right_at_the_edges_of_tiles() {
     fn check<T: Element>() {
-        for [rows, columns] in [[3, 200], [200, 3], [64, 64], [65, 129], [72, 40]] {
+        for [rows, columns] in [[3, 600], [600, 3], [16, 17], [64, 64], [65, 129], [72, 40]] {
             let turned = Tensor::from_fn(&[2, rows, columns], pattern::<T>).transpose(1, 2).unwrap();
             assert!(turned.to_contiguous().unwrap().iter().eq(turned.iter()));
         }
