@@ -73,13 +73,6 @@ impl<T: Element, M: Memory> Tensor<T, M> {
         Ok(tensor)
     }
 
-    /// See [`AnyTensor::into_storage`].
-    #[inline]
-    #[cfg_attr(not(feature = "policy"), allow(dead_code))]
-    pub(crate) fn into_storage(self) -> Result<Storage<M>, Self> {
-        self.any.into_storage().map_err(|any| Self { any, element: PhantomData })
-    }
-
     /// Sets every element to `value`.
     ///
     /// # Errors
