@@ -3,7 +3,7 @@
 //! Two lines put a program on an allocator that keeps pages warm, moves them to where they are needed, and
 //! gives them back when they are not:
 //!
-//! ```
+//! ```standalone_crate
 //! #[global_allocator]
 //! static HEAP: tensorheap::TensorHeap = tensorheap::TensorHeap;
 //! # fn main() {}
