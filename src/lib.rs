@@ -67,8 +67,11 @@ mod manual {
         readme: "../README.md",
         cuda: "../docs/cuda.md",
         datasets: "../docs/datasets.md",
+        estimating: "../docs/estimating.md",
         getting_started: "../docs/getting-started.md",
+        replay: "../docs/replay.md",
         tensors: "../docs/tensors.md",
+        trace_formats: "../docs/trace-formats.md",
         tuning: "../docs/tuning.md",
     }
 }
