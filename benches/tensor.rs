@@ -119,7 +119,7 @@ fn open(criterion: &mut Criterion) {
 }
 
 fn brief() -> Criterion {
-    let (warm_up, measure) = (Duration::from_millis(50), Duration::from_millis(250));
+    let (warm_up, measure) = (Duration::from_millis(500), Duration::from_millis(400));
     Criterion::default().warm_up_time(warm_up).measurement_time(measure).sample_size(10).nresamples(2000)
 }
 
