@@ -4,7 +4,6 @@ use fastrand::Rng;
 use ndarray::linalg::general_mat_mul;
 use ndarray::{ArrayView2, ArrayViewMut2};
 use tensorheap::Result;
-// Tensors come from the global allocator, so that the counter there sees them.
 use tensorheap::allocator_api2::alloc::Global;
 use tensorheap::policy::{Aggregator, Manager, Pool, Pooled};
 use tensorheap::tensor::Tensor;
@@ -17,6 +16,8 @@ const SYMBOLS: usize = 256;
 const DROPOUT: f32 = 0.1;
 
 type Matrix = Tensor<f32, Global>;
+/// Each row is a context and the byte that follows it.
+type Batch = Tensor<u8, Global>;
 
 /// A weight, and its gradient summed over micro-batches.
 struct Parameter {
@@ -46,14 +47,8 @@ impl Model {
         Ok(Self { manager: manager.clone(), embedding, blocks, head: parameter(WIDTH, SYMBOLS, 0.02, 0.01)? })
     }
 
-    /// Adds the gradients of a micro-batch, whose rows are a context and the next byte. Returns its loss.
-    pub fn accumulate(&mut self, batch: &Tensor<u8, Global>) -> Result<f32> {
-        self.forward(batch)?;
-        self.backward(batch)
-    }
-
-    /// Stores each activation with its recipe, so that the manager may evict it.
-    fn forward(&self, batch: &Tensor<u8, Global>) -> Result<()> {
+    /// Stores each activation with its cost and its recipe, so that the manager may evict it.
+    pub fn forward(&self, batch: &Batch) -> Result<()> {
         let (checkpoints, rows) = (self.manager.checkpoints(), batch.shape()[0]);
         let (pool, batch, table) =
             (self.manager.pool().clone(), batch.clone(), self.embedding.weight.clone());
@@ -89,7 +84,8 @@ impl Model {
         Ok(())
     }
 
-    fn backward(&mut self, batch: &Tensor<u8, Global>) -> Result<f32> {
+    /// Adds the micro-batch's gradients to those before, and returns its loss.
+    pub fn backward(&mut self, batch: &Batch) -> Result<f32> {
         let (pool, checkpoints) = (self.manager.pool(), self.manager.checkpoints());
         // The last use of an activation, which is recomputed if it was evicted.
         let take = |name: String| checkpoints.get::<f32>(&name).inspect(|_| _ = checkpoints.remove(&name));
@@ -149,7 +145,7 @@ impl Parameter {
 }
 
 /// Returns the mean loss, and replaces the logits with their gradient.
-fn cross_entropy(logits: &mut Matrix, batch: &Tensor<u8, Global>) -> Result<f32> {
+fn cross_entropy(logits: &mut Matrix, batch: &Batch) -> Result<f32> {
     let (rows, mut loss) = (batch.shape()[0] as f32, 0.0);
     for (mut row, sample) in view_mut(logits).outer_iter_mut().zip(batch.as_slice()?.chunks(CONTEXT + 1)) {
         let (largest, next) = (row.fold(f32::MIN, |a, &b| a.max(b)), usize::from(sample[CONTEXT]));
@@ -165,7 +161,7 @@ fn cross_entropy(logits: &mut Matrix, batch: &Tensor<u8, Global>) -> Result<f32>
 }
 
 /// Each row of a batch, with the embedding's entry for each byte of its context.
-fn lookups(batch: &Tensor<u8, Global>) -> impl Iterator<Item = (usize, usize)> {
+fn lookups(batch: &Batch) -> impl Iterator<Item = (usize, usize)> {
     let places =
         batch.iter().enumerate().map(|(index, byte)| (index / (CONTEXT + 1), index % (CONTEXT + 1), byte));
     places
