@@ -65,6 +65,8 @@ mod manual {
 
     pages! {
         readme: "../README.md",
+        budgets: "../docs/budgets.md",
+        coming_from: "../docs/coming-from.md",
         cuda: "../docs/cuda.md",
         datasets: "../docs/datasets.md",
         estimating: "../docs/estimating.md",
