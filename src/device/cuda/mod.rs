@@ -21,6 +21,7 @@ mod buffer;
 mod context;
 mod device;
 mod driver;
+mod ends;
 mod graph;
 mod kernels;
 mod pinned;
@@ -30,6 +31,7 @@ mod transfer;
 
 pub use buffer::{Buffer, KernelArg, Slice, SliceMut};
 pub use device::Cuda;
+pub use ends::{TransferSource, TransferTarget};
 pub use graph::{Capture, Graph};
 pub use pinned::Pinned;
 pub use pinned_cache::PinnedStats;

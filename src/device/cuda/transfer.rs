@@ -1,9 +1,7 @@
 //! Copies between the host and the device that do not block the host.
 
-use cudarc::driver::{DevicePtr, DevicePtrMut};
-
 use super::context::{Event, call};
-use super::{Pinned, Stream};
+use super::{Pinned, Stream, TransferSource, TransferTarget};
 use crate::Result;
 
 impl Stream {
@@ -23,7 +21,7 @@ impl Stream {
     /// assert_eq!(stream.cudarc().clone_dtoh(&input)?, b"abc");
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
-    pub fn upload<T>(&self, from: Pinned<T>, to: &mut impl DevicePtrMut<T>) -> Result<Transfer<T>> {
+    pub fn upload<T>(&self, from: Pinned<T>, to: &mut impl TransferTarget<T>) -> Result<Transfer<T>> {
         self.transfer(from, to.len(), |host, bytes| {
             let (device, _guard) = to.device_ptr_mut(self.cudarc());
             // SAFETY: both sides have `bytes` bytes, and are kept until the copy is done.
@@ -45,7 +43,7 @@ impl Stream {
     /// assert_eq!(transfer.wait()?.to_vec(), [0.0]);
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
-    pub fn download<T>(&self, from: &impl DevicePtr<T>, to: Pinned<T>) -> Result<Transfer<T>> {
+    pub fn download<T>(&self, from: &impl TransferSource<T>, to: Pinned<T>) -> Result<Transfer<T>> {
         self.transfer(to, from.len(), |host, bytes| {
             let (device, _guard) = from.device_ptr(self.cudarc());
             // SAFETY: both sides have `bytes` bytes, and are kept until the copy is done.
