@@ -64,7 +64,7 @@ macro_rules! ours {
             Op::Reshape(ref shape) => $x.reshape(shape).ok(),
             Op::Transpose(first, second) => $x.transpose(first, second).ok(),
             Op::Permute(ref order) => $x.permute(order).ok(),
-            Op::Slice(axis, start, end, step) => $x.slice(axis, start..end - 1, step).ok(),
+            Op::Slice(axis, start, end, step) => $x.slice(axis, start..end.wrapping_sub(1), step).ok(),
             Op::Select(axis, index) => $x.select(axis, index).ok(),
             Op::Split(axis, size, piece) => $x.split(axis, size).ok().and_then(|mut all| all.nth(piece)),
             Op::Squeeze(axis) => $x.squeeze(axis).ok(),
