@@ -11,6 +11,8 @@ use crate::{Error, Result};
 
 /// A miss looks at every stream, so a trace with more is refused.
 const MAX_STREAMS: usize = 1024;
+/// Each page of the device takes a record on the host, so a larger device is simulated as this one.
+const MAX_CAPACITY: u64 = 16 << 40;
 
 /// How [`AllocTrace::simulate`] runs.
 ///
@@ -26,7 +28,7 @@ const MAX_STREAMS: usize = 1024;
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct SimulateOptions {
-    /// The device's memory. By default 4 TiB.
+    /// The device's memory. By default 4 TiB, and more than 16 TiB counts as that.
     pub capacity_bytes: Option<u64>,
     /// How many more times the last step runs. What a step leaves live is freed in the next: where
     /// the trace's last step frees an older block of that size and stream, or else at its end.
@@ -163,7 +165,8 @@ struct Run<'a> {
 impl<'a> Run<'a> {
     fn new(trace: &'a AllocTrace, options: &SimulateOptions, observe: &'a mut dyn FnMut(u64, u64)) -> Self {
         let mut device = SimulatedOptions::default();
-        device.capacity_bytes = options.capacity_bytes.map_or(device.capacity_bytes, saturate);
+        device.capacity_bytes =
+            options.capacity_bytes.map_or(device.capacity_bytes, |bytes| saturate(bytes.min(MAX_CAPACITY)));
         device.page_bytes = device.page_bytes.filter(|_| !options.plain_segments);
         let driver = SimulatedDriver::new(device);
         let allocator = CachingAllocator::new(driver.clone());

@@ -28,6 +28,12 @@ fn running_out_of_capacity_names_the_event() {
 }
 
 #[test]
+fn an_absurd_request_fails_at_once_whatever_the_capacity() {
+    let error = simulate(&trace("alloc,0,100000000000000,0\n"), Some(u64::MAX), 0).unwrap_err().to_string();
+    assert!(error.ends_with(&format!("{} allowed", 16u64 << 40)), "{error}");
+}
+
+#[test]
 fn what_a_step_leaves_live_is_freed_a_step_later() {
     let at_the_end = trace("step,,,\nalloc,0,1000,0\n");
     assert_eq!(simulate(&at_the_end, None, 50).unwrap().peak_requested_bytes, 2000);

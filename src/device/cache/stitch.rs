@@ -15,8 +15,10 @@ const MAX_IDLE_VIEWS: usize = 512;
 /// Likewise once views map this many times the pages that exist. Mappings cost the driver memory.
 const MAX_MAPPINGS_PER_PAGE: usize = 16;
 /// A view reserves this many times its first size, so that later requests can extend it and map only
-/// what its free end lacks.
+/// what its free end lacks...
 const VIEW_HEADROOM: usize = 64;
+/// ...but no more than this many pages beyond it, or views could use up the process's addresses.
+const MAX_HEADROOM_PAGES: usize = 1 << 15;
 /// Free spans below this fraction of a page are not worth a mapping, or the search.
 const LEAST_FRAGMENT: usize = 4;
 /// A search looks at this many of the largest free spans, and at more only while the request needs
@@ -117,7 +119,8 @@ impl<D: Driver> Cache<D> {
                 let mut homes: Vec<_> = head.iter().map(|head| head.end - page as u64).collect();
                 homes.extend(self.idle_pages(&free, page).take(rest.div_ceil(page)));
                 let bytes = homes.len() * page;
-                let addresses = self.reserve_addresses(bytes, bytes.saturating_mul(VIEW_HEADROOM))?;
+                let wanted = (homes.len() * VIEW_HEADROOM).min(homes.len() + MAX_HEADROOM_PAGES);
+                let addresses = self.reserve_addresses(bytes, wanted.saturating_mul(page))?;
                 (self.views.add(addresses, self.stats.num_allocs), homes)
             }
         };
