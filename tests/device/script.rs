@@ -140,7 +140,7 @@ impl Machine {
             taken.push(memory);
         }
         // A block may go to work on its own stream unannounced, or be first used on another.
-        if bytes % 3 != 0 || self.lanes[lane].capture.is_some() {
+        if !bytes.is_multiple_of(3) || self.lanes[lane].capture.is_some() {
             self.queue(lane, extent.clone(), Access::Write);
         }
         self.blocks.push((block, extent));
