@@ -12,7 +12,7 @@ use crate::pytorch::{BlockId, Mode, Model};
 /// Rounds alternate between the contenders, and the median is reported.
 const ROUNDS: usize = 15;
 const WARM_UP_ROUNDS: usize = 10;
-const PAIRS_PER_ROUND: usize = 50_000;
+const PAIRS_PER_ROUND: usize = 30_000;
 const MIB: usize = 1 << 20;
 
 #[derive(Clone, Copy)]
@@ -40,7 +40,15 @@ impl Workload {
         Self { setup, round: (0..PAIRS_PER_ROUND).flat_map(pair).collect(), slots: 2 * live + 1, streams: 1 }
     }
 
-    /// Replaces one of `live` blocks at random with another of its size.
+    /// Allocates and frees a block that no hole fits. PyTorch grows once; we use the holes each time.
+    fn stitched() -> Self {
+        let mut workload = Self::pairs(0, || 64 * MIB);
+        workload.setup.extend((1..=16).map(|slot| Op::Allocate { slot, bytes: 8 * MIB, stream: 0 }));
+        workload.setup.extend((1..=16).step_by(2).map(|slot| Op::Free { slot }));
+        Self { slots: 17, ..workload }
+    }
+
+    /// Replaces some of `live` blocks at random with others of their sizes.
     fn churn(live: usize) -> Self {
         let mut rng = fastrand::Rng::with_seed(2);
         let setup: Vec<_> =
@@ -164,6 +172,7 @@ pub fn print_times(traces: &[(String, AllocTrace)]) {
         print_row(&format!("mixed sizes, {live} live"), &Workload::pairs(live, || any_size(&mut rng)));
         print_row(&format!("replacing blocks, {live} live"), &Workload::churn(live));
     }
+    print_row("64 MiB from 8 holes", &Workload::stitched());
     for (name, trace) in traces {
         print_row(name, &Workload::replay(trace));
     }
