@@ -5,9 +5,10 @@ use std::fmt;
 use std::iter::{Fuse, FusedIterator};
 use std::thread::{self, JoinHandle};
 
-use super::shared::{Shared, catching};
+use super::shared::Shared;
 use super::{Id, Sample};
 use crate::Result;
+use crate::policy::contain;
 use crate::sync::atomic::{AtomicBool, Ordering};
 use crate::sync::mpsc::{self, Receiver, Sender, SyncSender};
 use crate::sync::{Arc, Mutex, lock};
@@ -166,7 +167,7 @@ impl<K: Id, V: Sample> Crew<K, V> {
         let worker = thread::Builder::new().name("prefetch".into()).spawn(move || {
             while let Some((id, reply)) = inbox.take() {
                 // The observer may panic too. If nobody listens any more, the sample is dropped.
-                let _ = reply.send(catching(|| shared.get(&id)));
+                let _ = reply.send(contain(|| shared.get(&id)));
             }
         });
         self.workers.extend(worker.ok());

@@ -4,11 +4,12 @@ use std::fmt;
 use std::thread::{self, JoinHandle, ThreadId};
 use std::time::{Duration, Instant};
 
-use super::shared::{Shared, catching};
+use super::shared::Shared;
 use super::source::Ids;
 use super::store::Admission;
 use super::{Id, Metric, Sample};
 use crate::arena::Budget;
+use crate::policy::contain;
 use crate::sync::{Arc, Condvar, Mutex, PoisonError, lock, wait};
 use crate::{Error, Result};
 
@@ -196,7 +197,7 @@ impl<K: Id> Preloader<K> {
         } else {
             let (run, shared) = (Arc::clone(&preload.run), Arc::clone(shared));
             let lead =
-                move || run.end(catching(|| run.lead(&shared, total)).unwrap_or_else(PreloadState::Failed));
+                move || run.end(contain(|| run.lead(&shared, total)).unwrap_or_else(PreloadState::Failed));
             let thread = thread::Builder::new().name("preload".into()).spawn(lead);
             thread.map_err(|error| preload.run.end(PreloadState::Failed(error.into()))).ok()
         };
@@ -280,7 +281,7 @@ impl<K: Id> Run<K> {
         lock(&self.status).workers.push(thread::current().id());
         let ids: Mutex<Ids<'_, K>> = Mutex::new(Box::new(shared.source.ids().fuse()));
         let work = || {
-            if let Err(error) = catching(|| self.work(shared, &ids)) {
+            if let Err(error) = contain(|| self.work(shared, &ids)) {
                 self.stop(PreloadState::Failed(error));
             }
         };

@@ -7,7 +7,6 @@ use std::borrow::Borrow;
 use std::hash::Hash;
 use std::num::NonZero;
 use std::ops::RangeInclusive;
-use std::panic::{self, AssertUnwindSafe};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -17,6 +16,7 @@ use super::source::AnySource;
 use super::store::{Admission, Parcel, Store, this_thread};
 use super::{DatasetOptions, DatasetStats, Id, Metric, Observer, Sample};
 use crate::arena::{Budget, Reclaim};
+use crate::policy::contain;
 use crate::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use crate::sync::{Arc, Mutex, lock};
 use crate::{Error, Result};
@@ -25,11 +25,6 @@ use crate::{Error, Result};
 const DEFAULT_THREADS: RangeInclusive<usize> = 8..=64;
 
 type Outcome<V> = Result<(Arc<V>, Admission)>;
-
-/// Runs the user's code, and turns its panic into an error.
-pub(super) fn catching<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    panic::catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| Err(Error::panicked(&*panic)))
-}
 
 pub(super) struct Shared<K, V> {
     pub(super) name: String,
@@ -139,7 +134,7 @@ impl<K: Id, V: Sample> Shared<K, V> {
         let find = || self.store.peek(id).map(|sample| Ok((sample, Admission::Kept)));
         let load = |leader: &Leader<'_, K, Outcome<V>>| {
             let sample = Arc::new(self.load(id)?);
-            let admission = catching(|| Ok(self.admit(id, &sample, leader, evict)))?;
+            let admission = contain(|| Ok(self.admit(id, &sample, leader, evict)))?;
             Ok((sample, admission))
         };
         self.flights.share(id, this_thread(), find, load).unwrap_or(Err(Error::Cycle))
@@ -147,7 +142,7 @@ impl<K: Id, V: Sample> Shared<K, V> {
 
     fn load(&self, id: &K) -> Result<V> {
         let began = Instant::now();
-        let sample = catching(|| self.source.load(id));
+        let sample = contain(|| self.source.load(id));
         let time = began.elapsed();
         let mut loading = lock(&self.loading);
         loading.loads += 1;

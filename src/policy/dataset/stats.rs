@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::policy::ratio;
+
 /// A dataset cache's figures. The counts run from its construction; clearing it does not reset them.
 ///
 /// ```
@@ -53,7 +55,7 @@ impl DatasetStats {
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
     pub fn hit_ratio(&self) -> f64 {
-        self.hits as f64 / (self.hits + self.misses).max(1) as f64
+        ratio(self.hits as f64, (self.hits + self.misses) as f64)
     }
 
     /// The time of an average load, or zero before the first.
