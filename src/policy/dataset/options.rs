@@ -83,7 +83,7 @@ impl DatasetOptions {
     /// ```
     /// # use tensorheap::policy::dataset::DatasetOptions;
     /// let cache = DatasetOptions::new().build_fn(0..10, |&id: &u8| Ok(vec![id; 16]));
-    /// assert_eq!(cache.stats().limit_bytes, 1 << 30);
+    /// assert_eq!(cache.stats().max_bytes, 1 << 30);
     /// ```
     pub fn new() -> Self {
         Self::default()
@@ -262,7 +262,7 @@ impl fmt::Debug for DatasetOptions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("DatasetOptions")
             .field("name", &self.name)
-            .field("limit_bytes", &self.limit())
+            .field("max_bytes", &self.limit())
             .field("budget", &self.budget)
             .field("eviction", &self.eviction)
             .field("preload", &self.preload)

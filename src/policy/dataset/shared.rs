@@ -124,7 +124,7 @@ impl<K: Id, V: Sample> Shared<K, V> {
             samples: kept.samples,
             held_bytes: kept.bytes,
             peak_bytes: kept.peak_bytes,
-            limit_bytes: self.limit,
+            max_bytes: self.limit,
             ..loading
         }
     }

@@ -36,7 +36,7 @@ pub struct DatasetStats {
     /// The most that `held_bytes` has been.
     pub peak_bytes: usize,
     /// The most that it may be: 0 with caching off.
-    pub limit_bytes: usize,
+    pub max_bytes: usize,
     /// The time spent in the loader, summed over threads.
     pub load_time: Duration,
     /// The longest single load.
