@@ -28,7 +28,8 @@ pub struct Stats {
     pub peak_bytes: usize,
 }
 
-/// How the heap trades memory for speed. Get them with [`settings`] and set them with [`configure`].
+/// How the heap trades memory for speed. Get them with [`settings`], change them with the methods of the
+/// fields' names, and put them in force with [`configure`].
 ///
 /// Each starts from an environment variable, read at the heap's first use. A bad value gets one line on
 /// standard error, and the default. Sizes are written as `1048576`, `512MiB` or `1.5G`, and switches as
@@ -40,6 +41,7 @@ pub struct Stats {
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[must_use = "settings take effect through `configure`"]
 pub struct Settings {
     /// Free pages beyond this go back at once. `None`, the default, is half of the machine's memory or of
     /// the container's limit. `TENSORHEAP_CACHE_CAP`.
@@ -66,6 +68,56 @@ impl Settings {
         background_thread: true,
         limit_bytes: None,
     };
+
+    /// Sets [`cache_cap_bytes`](field@Self::cache_cap_bytes).
+    ///
+    /// ```
+    /// let settings = tensorheap::settings().cache_cap_bytes(8 << 30);
+    /// assert_eq!(settings.cache_cap_bytes, Some(8 << 30));
+    /// ```
+    pub fn cache_cap_bytes(self, bytes: impl Into<Option<usize>>) -> Self {
+        Self { cache_cap_bytes: bytes.into(), ..self }
+    }
+
+    /// Sets [`delay`](field@Self::delay).
+    ///
+    /// ```
+    /// let settings = tensorheap::settings().delay(std::time::Duration::from_secs(30));
+    /// assert_eq!(settings.delay.as_secs(), 30);
+    /// ```
+    pub fn delay(self, delay: Duration) -> Self {
+        Self { delay, ..self }
+    }
+
+    /// Sets [`huge_pages`](field@Self::huge_pages).
+    ///
+    /// ```
+    /// let settings = tensorheap::settings().huge_pages(false);
+    /// assert!(!settings.huge_pages);
+    /// ```
+    pub fn huge_pages(self, huge_pages: bool) -> Self {
+        Self { huge_pages, ..self }
+    }
+
+    /// Sets [`background_thread`](field@Self::background_thread).
+    ///
+    /// ```
+    /// let settings = tensorheap::settings().background_thread(false);
+    /// assert!(!settings.background_thread);
+    /// ```
+    pub fn background_thread(self, background_thread: bool) -> Self {
+        Self { background_thread, ..self }
+    }
+
+    /// Sets [`limit_bytes`](field@Self::limit_bytes).
+    ///
+    /// ```
+    /// let settings = tensorheap::settings().limit_bytes(None);
+    /// assert_eq!(settings.limit_bytes, None);
+    /// ```
+    pub fn limit_bytes(self, bytes: impl Into<Option<usize>>) -> Self {
+        Self { limit_bytes: bytes.into(), ..self }
+    }
 }
 
 impl Default for Settings {
@@ -106,7 +158,6 @@ pub fn trim() {
 /// ```
 /// println!("free memory goes back after {:?}", tensorheap::settings().delay);
 /// ```
-#[must_use]
 pub fn settings() -> Settings {
     backend::settings()
 }
@@ -116,9 +167,7 @@ pub fn settings() -> Settings {
 /// ```
 /// use tensorheap::{TensorHeap, allocator_api2::vec::Vec};
 ///
-/// let mut settings = tensorheap::settings();
-/// settings.limit_bytes = Some(64 << 20);
-/// tensorheap::configure(settings);
+/// tensorheap::configure(tensorheap::settings().limit_bytes(64 << 20));
 /// assert!(Vec::<u8, _>::new_in(TensorHeap).try_reserve(100 << 20).is_err());
 /// ```
 pub fn configure(settings: Settings) {

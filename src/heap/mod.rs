@@ -45,6 +45,6 @@ pub use control::{Settings, Stats, configure, settings, stats, trim};
 /// returns null or an error; it never aborts for that.
 ///
 /// It is native on 64-bit Linux. Elsewhere it is the system allocator with that alignment, [`stats`] and
-/// [`Settings::limit_bytes`]; the other settings and the environment have no effect there.
+/// [a limit](Settings::limit_bytes()); the other settings and the environment have no effect there.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct TensorHeap;
