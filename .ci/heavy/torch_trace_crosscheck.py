@@ -65,9 +65,9 @@ def views_and_resizes() -> Case:
     def step() -> None:
         out = torch.empty(0)
         torch.add(x, x, out=out)
-        left, right = out.t().contiguous().split(512)
+        left, right = out.t().contiguous().chunk(2)
         kept.append(left.mul_(right)[::2])
-        out.set_(x)
+        out.set_(x)  # type: ignore[call-overload, unused-ignore]
 
     return nn.Identity(), step
 
