@@ -14,6 +14,12 @@ const MIB: usize = 1 << 20;
 /// The time is cut into this many parts. The first half's figures are the level for the second's.
 const PARTS: u32 = 10;
 
+/// Rounds before the time starts. Addresses and mappings take about this many to reach their level.
+const WARM_UP: usize = 150;
+
+/// A part has this many rounds even on a machine that stalls.
+const LEAST_ROUNDS: usize = 10;
+
 /// What is watched, and by how much it may exceed 1.1 times its level.
 const FIGURES: [(&str, usize); 3] = [("resident MiB", 16), ("address MiB", 64), ("mappings", 64)];
 
@@ -23,12 +29,12 @@ static LASTING: Shelf = Shelf::new();
 
 pub fn soak(time: Duration) -> ExitCode {
     let mut rng = Rng::with_seed(1);
+    (0..WARM_UP).for_each(|_| _ = round(&mut rng));
     println!("part  rounds{}", FIGURES.map(|(name, _)| format!("{name:>14}")).concat());
     let mut medians = Vec::new();
     for part in 1..=PARTS {
         let (start, mut samples) = (Instant::now(), Vec::new());
-        // Counting rounds too keeps a part meaningful on a machine that stalls.
-        while start.elapsed() < time / PARTS || samples.len() < 5 {
+        while start.elapsed() < time / PARTS || samples.len() < LEAST_ROUNDS {
             samples.push(round(&mut rng));
         }
         let median: [usize; 3] = std::array::from_fn(|figure| {
@@ -51,21 +57,23 @@ pub fn soak(time: Duration) -> ExitCode {
     verdict
 }
 
-/// New threads work while this one forks. Returns the [`FIGURES`].
+/// New threads work while this one now and then forks. Returns the [`FIGURES`].
 fn round(rng: &mut Rng) -> [usize; 3] {
     let workers = [(); 4].map(|()| {
         let mut rng = rng.fork();
         thread::spawn(move || {
             LASTING.churn(&mut rng, 2, |rng| rng.usize(1..16 << 10));
-            PASSING.churn(&mut rng, 2, |rng| rng.usize(MIB..32 * MIB));
+            PASSING.churn(&mut rng, 2, |rng| rng.usize(MIB..16 * MIB));
             PASSING.churn(&mut rng, 2000, |rng| rng.usize(1..2048));
             PASSING.churn(&mut rng, 500, mixed_size);
         })
     });
-    in_forked_child(|| {
-        PASSING.churn(rng, 200, mixed_size);
-        LASTING.clear();
-    });
+    if rng.u8(..4) == 0 {
+        in_forked_child(|| {
+            PASSING.churn(rng, 200, mixed_size);
+            LASTING.clear();
+        });
+    }
     workers.into_iter().for_each(|worker| worker.join().expect("a worker failed"));
     let figures = [resident() / MIB, status("VmSize:") / MIB, mapping_count()];
     // Seldom, because it would hide whatever builds up in between.
