@@ -34,6 +34,7 @@ pub(crate) struct RecipeId(usize);
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Origin {
     /// Nothing can bring it back: never evicted.
+    #[cfg_attr(not(feature = "trace"), allow(dead_code))]
     Argument,
     /// Its user can make it again. Evicted only while no recipe reads it.
     Replaceable,
