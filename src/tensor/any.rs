@@ -190,11 +190,12 @@ impl<M: Memory> AnyTensor<M> {
         }
     }
 
-    /// The storage, for [`Tensor::from_storage`], if it has no other owner and all of it is initialised.
+    /// The storage, for [`Tensor::from_storage`], if it has no other user and all of it is initialised.
     #[inline]
     #[cfg_attr(not(feature = "policy"), allow(dead_code))]
     pub(crate) fn into_storage(self) -> Result<Storage<M>, Self> {
-        if self.storage.is_unique() && self.storage.block().is_native() {
+        let block = self.storage.block();
+        if self.storage.is_unique() && block.is_native() && !block.is_kept_by_graph() {
             Ok(self.storage)
         } else {
             Err(self)

@@ -65,9 +65,14 @@ pub trait Block: Clone + Send + Sync {
     /// Where it starts, in its device's address space.
     fn address(&self) -> u64;
 
-    /// Whether [`Backend::allocate_block`] made it, rather than a `Vec` or a file, and no graph uses it.
+    /// Whether [`Backend::allocate_block`] made it, rather than a `Vec` or a file.
     fn is_native(&self) -> bool {
         true
+    }
+
+    /// Whether a graph will go on using it, so that a pool must not hand it out again.
+    fn is_kept_by_graph(&self) -> bool {
+        false
     }
 }
 

@@ -62,6 +62,24 @@ fn a_pool_does_not_hand_out_what_a_graph_uses() {
 }
 
 #[test]
+fn an_empty_pool_serves_a_capture() {
+    with_pages(|rig| {
+        let [stream] = rig.streams();
+        let pool = Pool::new_in(PoolOptions::new(), stream.clone());
+        let one = Tensor::try_full_in(&[9], 1.0f32, stream.clone())?;
+        let (graph, sum) = stream.capture(|_| {
+            let mut sum = pool.zeros::<f32>(&[9])?;
+            sum.add(&one).map(|()| sum)
+        })?;
+        launch(&graph, &stream)?;
+        launch(&graph, &stream)?;
+        assert_all(&sum, 1.0)?;
+        assert!(!pool.put(sum));
+        Ok(())
+    });
+}
+
+#[test]
 fn a_pool_gives_way_when_the_device_is_full() {
     on_device(|rig| {
         let [stream] = rig.streams();

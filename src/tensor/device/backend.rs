@@ -45,9 +45,8 @@ impl Block for DeviceBlock {
         self.0.address()
     }
 
-    /// A pool must not hand out storage that a graph will go on using.
-    fn is_native(&self) -> bool {
-        !self.0.block().is_kept_by_graph()
+    fn is_kept_by_graph(&self) -> bool {
+        self.0.block().is_kept_by_graph()
     }
 }
 
