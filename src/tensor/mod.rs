@@ -31,7 +31,7 @@ mod halves;
 mod host;
 mod info;
 mod kernels;
-pub(crate) mod memory;
+mod memory;
 #[cfg(feature = "ndarray")]
 mod ndarray;
 mod reshaping;
@@ -53,10 +53,9 @@ pub use typed::Tensor;
 pub use vec::Refused;
 
 #[cfg(feature = "cuda")]
-pub use device::*;
+pub use device::DeviceMemory;
 
 pub(crate) use create::require_len;
 pub(crate) use geometry::{Geometry, checked_len};
-#[allow(unused_imports)]
 pub(crate) use memory::{Backend, Block, Operand};
 pub(crate) use storage::Storage;

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use crate::device::Access;
 use crate::device::cuda::{Axis, Buffer, Stream, Walk, call};
 use crate::tensor::DType::{BF16, F16, F32};
-use crate::tensor::memory::budgeted_memory;
 use crate::tensor::{Backend, Block, DType, Device, Element, MAX_RANK, Memory, Number, Operand, Tensor};
 use crate::{Error, Result};
 
@@ -201,5 +200,3 @@ unsafe impl Backend for Stream {
         unsafe { self.launch(kernel, y, x, scalar(factor), &walk) }.map(|()| None)
     }
 }
-
-budgeted_memory!([] crate::device::cuda::Stream);
