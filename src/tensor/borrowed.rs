@@ -334,7 +334,7 @@ impl<T: Number> ViewMut<'_, T> {
     pub fn add_scaled<U: Element>(&mut self, factor: T, source: &View<'_, U>) -> Result<()> {
         self.geometry.require_same_shape(&source.geometry)?;
         // SAFETY: the shapes are equal, and the elements are this view's alone.
-        unsafe { kernels::add_scaled(self.strided(), factor, source.strided(), false) };
+        unsafe { kernels::add_scaled(self.strided(), factor, source.strided()) };
         Ok(())
     }
 }

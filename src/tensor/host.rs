@@ -136,9 +136,9 @@ unsafe impl<A: Allocator> Backend for A {
         target: Operand<'_, HostBlock>,
         factor: T,
         source: Operand<'_, HostBlock>,
-        check: bool,
-    ) -> Result<Option<bool>> {
+    ) -> Result<()> {
         // SAFETY: the caller's contract.
-        Ok(unsafe { kernels::add_scaled::<T, U>(target.strided(), factor, source.strided(), check) })
+        unsafe { kernels::add_scaled::<T, U>(target.strided(), factor, source.strided()) };
+        Ok(())
     }
 }

@@ -30,9 +30,9 @@ pub(super) unsafe fn convert<T: Element, U: Element>(target: Strided<'_, T>, sou
         if const { T::DTYPE as u8 == U::DTYPE as u8 } {
             // Not through a cast, which need not keep the bits of a NaN.
             let source = Strided { base: source.base.cast::<T>(), geometry: source.geometry };
-            zip(target.uninit(), source, |to, from| always(to.write(from)));
+            zip(target.uninit(), source, |to, from| _ = to.write(from));
         } else {
-            zip(target.uninit(), source, |to, from| always(to.write(from.cast())));
+            zip(target.uninit(), source, |to, from| _ = to.write(from.cast()));
         }
     }
 }
@@ -60,31 +60,14 @@ pub(super) unsafe fn all_finite<T: Element>(source: Strided<'_, T>) -> bool {
     finite
 }
 
-/// If asked to `check`, returns whether all of `source` was finite.
 #[inline]
 pub(super) unsafe fn add_scaled<T: Number, U: Element>(
     target: Strided<'_, T>,
     factor: T,
     source: Strided<'_, U>,
-    check: bool,
-) -> Option<bool> {
-    let add = move |to: &mut T, from: U| {
-        *to = to.plus(factor.times(from.cast()));
-        true
-    };
+) {
     // SAFETY: the caller's contract.
-    unsafe {
-        if check {
-            return Some(zip(target, source, move |to, from| add(to, from) & from.is_finite_value()));
-        }
-        zip(target, source, add);
-    }
-    None
-}
-
-#[inline(always)]
-fn always<T>(_written: &mut T) -> bool {
-    true
+    unsafe { zip(target, source, move |to, from| *to = to.plus(factor.times(from.cast()))) }
 }
 
 #[inline]

@@ -155,8 +155,7 @@ pub unsafe trait Backend {
     /// See the trait.
     unsafe fn all_finite<T: Element>(&self, source: Operand<'_, Self::Block>) -> Result<bool>;
 
-    /// `target += factor * source`, from `U` into `T`. If asked to `check`, and it can tell without waiting,
-    /// returns whether all of `source` was finite.
+    /// `target += factor * source`, from `U` into `T`.
     ///
     /// # Safety
     /// See the trait. It reads the target.
@@ -165,6 +164,5 @@ pub unsafe trait Backend {
         target: Operand<'_, Self::Block>,
         factor: T,
         source: Operand<'_, Self::Block>,
-        check: bool,
-    ) -> Result<Option<bool>>;
+    ) -> Result<()>;
 }

@@ -174,7 +174,9 @@ impl<T: Number, M: Memory> Tensor<T, M> {
         factor: T,
         source: &Tensor<U, N>,
     ) -> Result<()> {
-        self.accumulate(factor, source, false).map(drop)
+        self.require_writable_from(source)?;
+        // SAFETY: just checked.
+        unsafe { self.memory().add_scaled::<T, U>(self.operand(), factor, source.operand()) }
     }
 
     /// `self /= divisor`, for floats.
@@ -190,20 +192,6 @@ impl<T: Number, M: Memory> Tensor<T, M> {
     pub(crate) fn all_finite(&self) -> Result<bool> {
         // SAFETY: a tensor's elements are initialised, and nobody writes during this borrow.
         unsafe { self.memory().all_finite::<T>(self.operand()) }
-    }
-
-    /// As [`Self::add_scaled`]. If asked to `check`, and the memory can tell without waiting, returns whether
-    /// all of `source` was finite.
-    #[inline]
-    pub(crate) fn accumulate<U: Element, N: Memory<Block = M::Block>>(
-        &mut self,
-        factor: T,
-        source: &Tensor<U, N>,
-        check: bool,
-    ) -> Result<Option<bool>> {
-        self.require_writable_from(source)?;
-        // SAFETY: just checked.
-        unsafe { self.memory().add_scaled::<T, U>(self.operand(), factor, source.operand(), check) }
     }
 }
 

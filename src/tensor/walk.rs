@@ -126,7 +126,7 @@ pub(super) unsafe fn update<T>(target: Strided<'_, T>, op: impl Fn(&mut T) + Cop
     });
 }
 
-/// Applies `op` to each element of `target` and its partner in `source`. Returns whether it was always true.
+/// Applies `op` to each element of `target` and its partner in `source`.
 ///
 /// # Safety
 /// The shapes are equal and the elements valid. The target's are distinct, and not in use by anyone else.
@@ -134,8 +134,8 @@ pub(super) unsafe fn update<T>(target: Strided<'_, T>, op: impl Fn(&mut T) + Cop
 pub(super) unsafe fn zip<T, U: Element>(
     target: Strided<'_, T>,
     source: Strided<'_, U>,
-    op: impl Fn(&mut T, U) -> bool + Copy,
-) -> bool {
+    op: impl Fn(&mut T, U) + Copy,
+) {
     // SAFETY: the caller's contract.
     unsafe {
         match target.geometry.contiguous_len() {
@@ -152,41 +152,34 @@ pub(super) unsafe fn zip<T, U: Element>(
 unsafe fn zip_strided<T, U: Element>(
     target: Strided<'_, T>,
     source: Strided<'_, U>,
-    op: impl Fn(&mut T, U) -> bool + Copy,
-) -> bool {
+    op: impl Fn(&mut T, U) + Copy,
+) {
     let mut nest = Nest::new(target.geometry, source.geometry);
     let across = nest.take_transposed();
-    let mut all = true;
     // SAFETY: the nest's loops reach exactly the operands' elements.
     nest.for_each_start(&mut |to, from| unsafe {
         let (to, from) = (target.first().offset(to), source.first().offset(from));
-        all &= match across {
+        match across {
             Some(across) if across.len < SHORT_RUN => zip_strips(to, from, nest.inner, across, op),
             Some(across) if nest.inner.len < SHORT_RUN => zip_strips(to, from, across, nest.inner, op),
             Some(across) => zip_tiles(to, from, nest.inner, across, op),
             None => zip_run(to, from, nest.inner, op),
         };
     });
-    all
 }
 
 /// # Safety
 /// As for [`zip`], of the elements that `run` reaches.
 #[inline]
-unsafe fn zip_run<T, U: Element>(
-    to: *mut T,
-    from: *const U,
-    run: Loop,
-    op: impl Fn(&mut T, U) -> bool + Copy,
-) -> bool {
+unsafe fn zip_run<T, U: Element>(to: *mut T, from: *const U, run: Loop, op: impl Fn(&mut T, U) + Copy) {
     // SAFETY: the caller's contract.
     unsafe {
         if (run.target, run.source) == (1, 1) && run.len >= SHORT_RUN {
             return zip_row(slice::from_raw_parts_mut(to, run.len), slice::from_raw_parts(from, run.len), op);
         }
-        (0..run.len as isize).fold(true, |all, step| {
-            all & op(&mut *to.offset(step * run.target), *from.offset(step * run.source))
-        })
+        for step in 0..run.len as isize {
+            op(&mut *to.offset(step * run.target), *from.offset(step * run.source));
+        }
     }
 }
 
@@ -199,20 +192,18 @@ unsafe fn zip_strips<T, U: Element>(
     from: *const U,
     long: Loop,
     short: Loop,
-    op: impl Fn(&mut T, U) -> bool + Copy,
-) -> bool {
-    let mut all = true;
+    op: impl Fn(&mut T, U) + Copy,
+) {
     for start in (0..long.len).step_by(STRIP) {
         let (run, start) = (Loop { len: STRIP.min(long.len - start), ..long }, start as isize);
         for line in 0..short.len as isize {
             // SAFETY: the run stays inside both loops.
-            all &= unsafe {
+            unsafe {
                 let to = to.offset(start * long.target + line * short.target);
                 zip_run(to, from.offset(start * long.source + line * short.source), run, op)
             };
         }
     }
-    all
 }
 
 /// A plane whose target is dense `along` one loop, and whose source is dense `across` it.
@@ -227,11 +218,10 @@ unsafe fn zip_tiles<T, U: Element>(
     from: *const U,
     along: Loop,
     across: Loop,
-    op: impl Fn(&mut T, U) -> bool + Copy,
-) -> bool {
+    op: impl Fn(&mut T, U) + Copy,
+) {
     let mut buffer = [[MaybeUninit::<U>::uninit(); TILE]; TILE];
     let tile = buffer.as_mut_ptr().cast::<U>();
-    let mut all = true;
     for top in (0..across.len).step_by(TILE) {
         for left in (0..along.len).step_by(TILE) {
             let (height, width) = (TILE.min(across.len - top), TILE.min(along.len - left));
@@ -243,12 +233,11 @@ unsafe fn zip_tiles<T, U: Element>(
                 gather(tile, Window { first, height, width, down: across.source, right: along.source });
                 for row in 0..height {
                     let to = to.offset((top + row as isize) * across.target + left * along.target);
-                    all &= zip_run(to, tile.add(row * TILE), Loop { len: width, source: 1, ..along }, op);
+                    zip_run(to, tile.add(row * TILE), Loop { len: width, source: 1, ..along }, op);
                 }
             }
         }
     }
-    all
 }
 
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
@@ -259,10 +248,8 @@ fn update_row<T, F: Fn(&mut T)>(row: &mut [T], op: F) {
 }
 
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
-fn zip_row<T, U: Element, F: Fn(&mut T, U) -> bool>(target: &mut [T], source: &[U], op: F) -> bool {
-    let mut all = true;
+fn zip_row<T, U: Element, F: Fn(&mut T, U)>(target: &mut [T], source: &[U], op: F) {
     for (to, &from) in target.iter_mut().zip(source) {
-        all &= op(to, from);
+        op(to, from);
     }
-    all
 }

@@ -186,17 +186,16 @@ unsafe impl Backend for Stream {
         target: Elements<'_>,
         factor: T,
         source: Elements<'_>,
-        _check: bool,
-    ) -> Result<Option<bool>> {
+    ) -> Result<()> {
         let kernel = match (U::DTYPE, T::DTYPE) {
             (F32, F32) => "axpy_f32",
             (F16, F32) => "axpy_f16",
             (BF16, F32) => "axpy_bf16",
             (from, to) => return Err(no_kernel("add", from, to)),
         };
-        let Some(walk) = target.walk_with(&source) else { return Ok(None) };
+        let Some(walk) = target.walk_with(&source) else { return Ok(()) };
         let (x, y) = (source.announce::<U>(self, Access::Read)?, target.announce::<T>(self, Access::Write)?);
         // SAFETY: see above.
-        unsafe { self.launch(kernel, y, x, scalar(factor), &walk) }.map(|()| None)
+        unsafe { self.launch(kernel, y, x, scalar(factor), &walk) }
     }
 }

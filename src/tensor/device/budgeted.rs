@@ -66,9 +66,8 @@ unsafe impl Backend for Budgeted<Stream> {
         target: Elements<'_>,
         factor: T,
         source: Elements<'_>,
-        check: bool,
-    ) -> Result<Option<bool>> {
+    ) -> Result<()> {
         // SAFETY: the caller's contract.
-        unsafe { Backend::add_scaled::<T, U>(self.inner(), target, factor, source, check) }
+        unsafe { Backend::add_scaled::<T, U>(self.inner(), target, factor, source) }
     }
 }
