@@ -68,7 +68,7 @@ fn read(file: &[u8]) -> (bool, bool) {
     let mut found = false;
     for name in opened.names() {
         let lent = opened.get(name).ok().map(|tensor| inspect(&tensor, file));
-        let copied = opened.read_in(name, DefaultMemory::default()).ok().map(|tensor| inspect(&tensor, file));
+        let copied = opened.get_in(name, DefaultMemory::default()).ok().map(|tensor| inspect(&tensor, file));
         assert_eq!(lent, copied);
         found |= lent.is_some();
     }

@@ -102,6 +102,7 @@ impl Budget {
     /// let held = budget.charge_if_free(6);
     /// assert!(held.is_some() && budget.charge_if_free(6).is_none());
     /// ```
+    #[must_use = "dropping a charge releases it"]
     pub fn charge_if_free(&self, bytes: usize) -> Option<Charge> {
         self.charge_levels_if_free(bytes, ALL_LEVELS)
     }

@@ -61,6 +61,18 @@ impl Scratch {
 
     /// An arena with room for `bytes` from the start.
     ///
+    /// # Panics
+    /// Where [`Self::try_with_capacity`] fails.
+    ///
+    /// ```
+    /// assert!(tensorheap::arena::Scratch::with_capacity(4096).stats().free_bytes >= 4096);
+    /// ```
+    pub fn with_capacity(bytes: usize) -> Self {
+        Self::try_with_capacity(bytes).unwrap_or_else(|error| panic!("{error}"))
+    }
+
+    /// An arena with room for `bytes` from the start.
+    ///
     /// # Errors
     /// [`Error::OutOfMemory`](crate::Error::OutOfMemory).
     ///

@@ -159,12 +159,12 @@ impl Safetensors {
     #[doc = example!("assert!(Safetensors::open(&path)?.get(\"weight\").is_err());")]
     pub fn get(&self, name: &str) -> Result<AnyTensor> {
         let memory = DefaultMemory::default();
-        let Source::Memory(content) = &self.source else { return self.read_in(name, memory) };
+        let Source::Memory(content) = &self.source else { return self.get_in(name, memory) };
         let (dtype, geometry, start) = self.locate(name)?;
         let data = (**content).as_ref().get(start as usize..);
         let data = data.and_then(|data| data.get(..geometry.len() * dtype.size_bytes())).unwrap_or_default();
         if data.is_empty() || HOST_IS_BIG_ENDIAN || !data.as_ptr().addr().is_multiple_of(dtype.size_bytes()) {
-            return self.read_in(name, memory);
+            return self.get_in(name, memory);
         }
         bytes::validate(dtype, data).map_err(|error| self.blame(name, error))?;
         let block = HostBlock { start: NonNull::from(data).cast(), layout: Layout::for_value(data) };
@@ -173,12 +173,12 @@ impl Safetensors {
         Ok(AnyTensor { storage, geometry, dtype })
     }
 
-    /// A copy of a tensor in `memory`. Fails as [`Self::get`] does.
+    /// As [`Self::get`], but always a copy, in `memory`.
     #[doc = example!(
         "let scratch = tensorheap::arena::Scratch::new();",
-        "assert!(Safetensors::open(&path)?.read_in(\"bias\", &scratch)?.is_unique());"
+        "assert!(Safetensors::open(&path)?.get_in(\"bias\", &scratch)?.is_unique());"
     )]
-    pub fn read_in<A: Allocator>(&self, name: &str, memory: A) -> Result<AnyTensor<A>> {
+    pub fn get_in<A: Allocator>(&self, name: &str, memory: A) -> Result<AnyTensor<A>> {
         let (dtype, geometry, start) = self.locate(name)?;
         let read = match &self.source {
             Source::File(file) => bytes::read_elements(At(file, start), dtype, geometry, false, memory),
