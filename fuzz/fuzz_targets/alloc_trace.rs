@@ -23,6 +23,9 @@ struct Case {
     delimiter: u8,
     column_shift: u8,
     quoted: bool,
+    /// The fewer ids there are, the more rows meet on one.
+    id_shift: u8,
+    #[arbitrary(with = trace_text::all_that_follow)]
     rows: Vec<Row>,
 }
 
@@ -90,6 +93,12 @@ fn exercise(trace: &AllocTrace) {
 }
 
 libfuzzer_sys::fuzz_target!(|case: Case| {
+    let mut case = case;
+    for row in &mut case.rows {
+        if let Row::Alloc { id, .. } | Row::Free { id } = row {
+            *id >>= case.id_shift % 8;
+        }
+    }
     let text = case.text();
     let read = trace_text::line_of(AllocTrace::read(&text[..]));
     read.iter().for_each(exercise);

@@ -27,10 +27,14 @@ struct Output {
 struct Case {
     style: trace_text::Style,
     budget_share: u8,
+    /// Leaves wrong lines out. Otherwise few traces would get past their first ones.
+    careful: bool,
+    #[arbitrary(with = trace_text::all_that_follow)]
     lines: Vec<Line>,
 }
 
 /// A name. Nothing is counted: a storage is live if any name on it is still defined or held.
+#[derive(Clone)]
 struct Tensor {
     storage: usize,
     bytes: u64,
@@ -38,7 +42,7 @@ struct Tensor {
     held: bool,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Model {
     tensors: Vec<Tensor>,
     lines: Vec<String>,
@@ -136,11 +140,17 @@ fn exercise(trace: &OpTrace, budget_share: u8) {
 
 libfuzzer_sys::fuzz_target!(|case: Case| {
     let mut model = Model::default();
-    case.lines.iter().for_each(|line| model.add(line));
+    for line in &case.lines {
+        let before = model.clone();
+        model.add(line);
+        if case.careful && model.first_wrong.is_some() {
+            model = before;
+        }
+    }
     let text = case.style.save(model.lines.into_iter());
     let read = trace_text::line_of(OpTrace::read(&text[..]));
     read.iter().for_each(|trace| exercise(trace, case.budget_share));
-    if case.style.is_faithful() && !case.lines.is_empty() {
+    if case.style.is_faithful() && !model.live_bytes.is_empty() {
         let expected = model.first_wrong.map_or(Ok(model.live_bytes), |index| Err(case.style.line(index)));
         assert_eq!(read.map(|trace| live_bytes(&trace)), expected);
     }

@@ -1,6 +1,6 @@
 //! What the two trace targets share: saving lines as people do, damaging them, and judging the outcome.
 
-use arbitrary::Arbitrary;
+use arbitrary::{Arbitrary, Unstructured};
 use tensorheap::Error;
 use tensorheap::trace::Plot;
 
@@ -54,6 +54,11 @@ impl Style {
     fn spacing(&self) -> usize {
         1 + usize::from(self.double_spaced)
     }
+}
+
+/// Items until the input ends. An arbitrary `Vec` stops after each with even odds, and stays short.
+pub fn all_that_follow<'a, T: Arbitrary<'a>>(input: &mut Unstructured<'a>) -> arbitrary::Result<Vec<T>> {
+    std::iter::from_fn(|| (!input.is_empty()).then(|| input.arbitrary())).collect()
 }
 
 /// Every refusal has a line, and a cause that is safe to print.
