@@ -53,7 +53,7 @@ struct Tensor {
 }
 
 impl Handle for Tensor {
-    fn address(&self) -> u64 {
+    fn identity(&self) -> u64 {
         Arc::as_ptr(&self.block).addr() as u64
     }
     fn bytes(&self) -> usize {

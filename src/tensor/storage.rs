@@ -105,10 +105,20 @@ impl<M: Memory> Storage<M> {
         self.header().map_or(1, |header| header.owners.load(Acquire))
     }
 
-    /// The same for all who share the block, and different from that of any other live, non-empty one.
+    /// Where the block starts. Only lent or empty blocks can start where another live one does.
     #[inline]
     pub(crate) fn address(&self) -> u64 {
         self.block.address()
+    }
+
+    /// The same for all of one block's [owners](Self::owners), and different for any other live, non-empty
+    /// block, even one that was lent the same bytes.
+    #[cfg(feature = "policy")]
+    pub(crate) fn identity(&self) -> u64 {
+        match self.header() {
+            Some(header @ Header { lender: Some(_), .. }) => ptr::from_ref(header).addr() as u64,
+            _ => self.address(),
+        }
     }
 
     /// Gives up a unique block, ending its charges. The caller must release it.

@@ -165,3 +165,17 @@ fn eviction_spares_a_value_whose_input_is_gone() -> Result<()> {
     assert_eq!(resident(&checkpoints, ["after dear", "alone"]), [true, false]);
     Ok(())
 }
+
+#[test]
+#[cfg(feature = "files")]
+fn a_mapped_tensor_that_was_fetched_twice_can_be_evicted() -> Result<()> {
+    let header = r#"{"x":{"dtype":"U8","shape":[50],"data_offsets":[0,50]}}"#;
+    let content = [&(header.len() as u64).to_le_bytes()[..], header.as_bytes(), &[0; 50]].concat();
+    let file = tensorheap::tensor::files::Safetensors::from_bytes(content)?;
+    let checkpoints = Checkpointer::new(100);
+    checkpoints.store("a", file.get("x")?, 1.0)?;
+    checkpoints.store("b", file.get("x")?, 1.0)?;
+    checkpoints.store("c", bytes(100), 1.0)?;
+    assert_eq!(resident(&checkpoints, ["a", "b", "c"]), [false, false, true]);
+    Ok(())
+}

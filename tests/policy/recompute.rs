@@ -192,3 +192,14 @@ fn a_stalled_replay_does_not_pin_the_chain_that_another_thread_brings_back() -> 
     });
     Ok(())
 }
+
+#[test]
+fn a_replay_that_comes_back_empty_does_not_break_eviction() -> Result<()> {
+    let checkpoints = Checkpointer::new(100);
+    checkpoints.compute("fickle", &[], 0.0, |run| Ok(bytes(if run.is_replay() { 0 } else { 100 })))?;
+    checkpoints.store("a", bytes(100), 1.0)?;
+    assert!(checkpoints.get::<u8>("fickle")?.is_empty());
+    checkpoints.store("b", bytes(100), 1.0)?;
+    assert!(!checkpoints.contains("a"));
+    Ok(())
+}

@@ -126,7 +126,8 @@ impl<M: Memory + Clone> Checkpointer<M> {
     ///
     /// # Errors
     /// [`InvalidArgument`](crate::Error::InvalidArgument) if `cost` is negative or not finite;
-    /// [`OutOfMemory`](crate::Error::OutOfMemory). A value too large for the budget evicts nothing.
+    /// [`OutOfMemory`](crate::Error::OutOfMemory). A value too large for the budget evicts nothing. Where
+    /// the old value has to make way for the new, it stays evicted if another thread takes that room first.
     ///
     /// ```
     /// # use tensorheap::{policy::Checkpointer, tensor::Tensor};
@@ -328,8 +329,8 @@ impl<M: Memory + Clone> Checkpointer<M> {
 type Inputs<'a, M> = Lease<'a, AnyTensor<M>, Arc<Recipe<M>>>;
 
 impl<M: Memory + Clone> Handle for AnyTensor<M> {
-    fn address(&self) -> u64 {
-        self.storage().address()
+    fn identity(&self) -> u64 {
+        self.storage().identity()
     }
 
     fn bytes(&self) -> usize {

@@ -11,7 +11,7 @@ use crate::{Error, Result};
 /// A handle to storage. Clones share it.
 pub(crate) trait Handle: Clone {
     /// The same for all handles to one storage, and different for any other that is not empty.
-    fn address(&self) -> u64;
+    fn identity(&self) -> u64;
     fn bytes(&self) -> usize;
     /// How many handles there are.
     fn owners(&self) -> usize;
@@ -214,7 +214,7 @@ impl<V: Handle, R> Store<V, R> {
         self.change(|state| {
             let value = state.graph.get(state.victim()?.id)?;
             let bytes = value.bytes();
-            for id in state.sharers[&value.address()].clone() {
+            for id in state.sharers[&value.identity()].clone() {
                 state.graph.evict(id);
                 state.figures.evictions += 1;
             }
@@ -241,7 +241,8 @@ impl<V: Handle, R> State<V, R> {
     /// A value is in use if its storage has a handle that is not ours. New ones are made under the lock.
     fn victim(&self) -> Option<Victim> {
         self.graph.victim(|value| {
-            let sharers = &self.sharers[&value.address()];
+            // A recipe that does not repeat itself can bring a value back with no storage.
+            let Some(sharers) = self.sharers.get(&value.identity()) else { return false };
             value.owners() == sharers.len() && sharers.iter().all(|&id| self.graph.is_evictable(id))
         })
     }
@@ -249,10 +250,10 @@ impl<V: Handle, R> State<V, R> {
     fn collect(&mut self) -> Garbage<V, R> {
         let garbage = self.graph.take_garbage();
         for (id, value) in garbage.values.iter().filter(|(_, value)| value.bytes() > 0) {
-            let sharers = self.sharers.get_mut(&value.address()).expect("it was resident");
+            let sharers = self.sharers.get_mut(&value.identity()).expect("it was resident");
             sharers.swap_remove(sharers.iter().position(|sharer| sharer == id).expect("it was resident"));
             if sharers.is_empty() {
-                self.sharers.remove(&value.address());
+                self.sharers.remove(&value.identity());
                 self.figures.bytes -= value.bytes();
             }
         }
@@ -268,7 +269,7 @@ fn share<V: Handle>(
     value: &V,
 ) {
     if value.bytes() > 0 {
-        let sharers = sharers.entry(value.address()).or_default();
+        let sharers = sharers.entry(value.identity()).or_default();
         figures.bytes += if sharers.is_empty() { value.bytes() } else { 0 };
         sharers.push(id);
     }
