@@ -203,3 +203,29 @@ fn a_replay_that_comes_back_empty_does_not_break_eviction() -> Result<()> {
     assert!(!checkpoints.contains("a"));
     Ok(())
 }
+
+#[test]
+fn a_recipe_runs_while_its_thread_is_torn_down() -> Result<()> {
+    struct Farewell(Checkpointer);
+
+    impl Drop for Farewell {
+        fn drop(&mut self) {
+            self.0.compute("last", &["1"], 1.0, successor).unwrap();
+        }
+    }
+
+    thread_local! {
+        static FAREWELL: std::cell::OnceCell<Farewell> = const { std::cell::OnceCell::new() };
+    }
+
+    let checkpoints = chain(0, 3)?;
+    let theirs = checkpoints.clone();
+    let work = move || {
+        // First, so that it is dropped after whatever the recipe leaves in the thread.
+        FAREWELL.with(|farewell| _ = farewell.set(Farewell(theirs.clone())));
+        theirs.compute("1", &["0"], 1.0, successor)
+    };
+    thread::spawn(work).join().unwrap()?;
+    assert_eq!(checkpoints.get::<u64>("last")?.sum(), 2);
+    Ok(())
+}

@@ -23,12 +23,13 @@ pub(super) struct Recipe<M: Memory> {
 impl<M: Memory> Recipe<M> {
     pub(super) fn run(self: &Arc<Self>, inputs: &[AnyTensor<M>], is_replay: bool) -> Result<AnyTensor<M>> {
         let identity = ptr::from_ref::<Self>(self).addr();
-        if RUNNING.with_borrow(|running| running.contains(&identity)) {
+        // While the thread is being torn down there is no list, and a cycle goes unseen.
+        if RUNNING.try_with(|running| running.borrow().contains(&identity)) == Ok(true) {
             return Err(Error::Cycle);
         }
-        RUNNING.with_borrow_mut(|running| running.push(identity));
+        let _ = RUNNING.try_with(|running| running.borrow_mut().push(identity));
         let output = contain(|| (self.body)(&Run { inputs, seed: self.seed, is_replay }));
-        RUNNING.with_borrow_mut(Vec::pop);
+        let _ = RUNNING.try_with(|running| running.borrow_mut().pop());
         output
     }
 }
