@@ -1,6 +1,5 @@
 //! Every layout that a program may ask for, or free with.
 
-use std::alloc::GlobalAlloc;
 use std::hint::black_box;
 
 use tensorheap::TensorHeap;
@@ -8,6 +7,9 @@ use tensorheap::allocator_api2::alloc::Allocator;
 
 use crate::block::{Block, is_all, layout};
 use crate::{KIB, MIB};
+
+/// A gibibyte, where there are addresses enough.
+const LARGEST_ALIGN: usize = if usize::BITS == 64 { 1 << 30 } else { 16 * MIB };
 
 /// Each power of two up to `most`, with its neighbours and a size between.
 fn sizes(most: usize) -> impl Iterator<Item = usize> {
@@ -18,7 +20,7 @@ fn sizes(most: usize) -> impl Iterator<Item = usize> {
 
 #[test]
 fn alignment_holds_for_every_size_up_to_a_gibibyte_of_it() {
-    for align in (0..=30).map(|shift| 1 << shift) {
+    for align in (0..=LARGEST_ALIGN.ilog2()).map(|shift| 1 << shift) {
         for size in sizes(256 * KIB).chain([3 * MIB]) {
             let _two_at_once =
                 [Block::try_new(layout(size, align)).unwrap(), Block::zeroed(layout(size, align))];
@@ -36,7 +38,7 @@ fn alignment_is_64_bytes_for_any_plain_vector_of_256() {
 
 #[test]
 fn alignment_and_contents_survive_realloc_across_tiers_and_below_the_alignment() {
-    for align in [1, 16, 64, 4 * KIB, 8 * KIB, 2 * MIB, 1 << 30] {
+    for align in [1, 16, 64, 4 * KIB, 8 * KIB, 2 * MIB, LARGEST_ALIGN] {
         let mut block = Block::try_new(layout(1, align)).unwrap();
         let mut obstacles = Vec::new();
         for size in [7, 255, 256, 5000, 128 * KIB, 128 * KIB + 1, 5 * MIB, 13 * MIB, MIB, 300, 6 * MIB, 1] {
@@ -91,6 +93,8 @@ fn surplus_length_is_usable_and_any_size_within_it_frees_the_block() {
 #[cfg(all(target_os = "linux", target_pointer_width = "64"))]
 #[test]
 fn sloppy_layout_with_a_smaller_alignment_does_no_harm() {
+    use std::alloc::GlobalAlloc;
+
     for align in (1..=12).map(|shift| 1 << shift) {
         for size in (1..=40).chain([100, 1000]).map(|count| count * align) {
             // SAFETY: the heap promises to accept this, although the trait does not.
@@ -146,7 +150,9 @@ fn zeroing_covers_the_surplus_length() {
 #[test]
 fn absurd_sizes_give_null_and_a_failed_realloc_keeps_its_block() {
     let most = isize::MAX as usize;
-    for size in [most, most - 4096, most / 2 + most / 4] {
+    // With 32 bits, anything less can be had.
+    let absurd = if usize::BITS == 64 { &[most, most - 4096, most / 2 + most / 4][..] } else { &[most] };
+    for &size in absurd {
         assert!(Block::try_new(layout(size, 1)).is_none());
         assert!(TensorHeap.allocate_zeroed(layout(size, 1)).is_err());
         assert!(black_box(&mut Vec::<u8>::new()).try_reserve_exact(size).is_err());
