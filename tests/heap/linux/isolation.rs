@@ -8,6 +8,9 @@ use super::process::WATCHDOG_SECONDS;
 /// Tells the fresh process which of a test's cases it is for.
 const CASE: &str = "HEAP_TEST_CASE";
 
+/// Names the emulator that this program runs under, if any: the kernel could not start it without.
+const EMULATOR: &str = "HEAP_TEST_EMULATOR";
+
 /// Not zero, which the harness would also give if it had found no test to run.
 const PASSED: i32 = 42;
 
@@ -23,7 +26,9 @@ pub fn run_case(case: &str, variables: &[(&str, &str)], body: impl FnOnce()) -> 
         }
         return None;
     }
-    let mut command = Command::new(env::current_exe().unwrap());
+    let mut words = env::var_os(EMULATOR).into_iter().chain([env::current_exe().unwrap().into()]);
+    let mut command = Command::new(words.next().unwrap());
+    command.args(words);
     // The harness names each test's thread after it.
     command.args([std::thread::current().name().unwrap(), "--exact", "--nocapture", "--include-ignored"]);
     for (name, _) in env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"TENSORHEAP_")) {
