@@ -1,4 +1,7 @@
 //! Where the heap is not native, the system allocator with the heap's alignment.
+//!
+//! Asked for that alignment, the system would write every zero itself and copy at every `realloc`. So we ask for
+//! a longer, unaligned *outer* block. The byte before ours says how far into that one it starts.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::ptr;
@@ -13,15 +16,61 @@ static PEAK: AtomicUsize = AtomicUsize::new(0);
 static LIMIT: AtomicUsize = AtomicUsize::new(usize::MAX);
 static SETTINGS: Mutex<Settings> = Mutex::new(Settings::DEFAULT);
 
-fn aligned(layout: Layout) -> Option<Layout> {
-    if layout.size() >= 256 { layout.align_to(64).ok() } else { Some(layout) }
+const ALIGN: usize = 64;
+const SMALLEST_ALIGNED: usize = 256;
+
+fn is_padded(layout: Layout) -> bool {
+    layout.size() >= SMALLEST_ALIGNED && layout.align() <= ALIGN
+}
+
+/// What to ask the system for. It is never empty.
+fn outer(layout: Layout) -> Option<Layout> {
+    if is_padded(layout) {
+        Layout::from_size_align(layout.size() + ALIGN, 1).ok()
+    } else {
+        (layout.size() > 0).then_some(layout)
+    }
+}
+
+/// Where a block of `layout` goes in the outer block at `start`.
+fn offset_in(start: *mut u8, layout: Layout) -> usize {
+    if is_padded(layout) { ALIGN - start.addr() % ALIGN } else { 0 }
+}
+
+/// Marks the block's place in an outer block, and returns it. Null stays null.
+///
+/// # Safety
+///
+/// `start` is null, or the caller's block of `outer(layout)`.
+unsafe fn place(start: *mut u8, layout: Layout) -> *mut u8 {
+    let offset = offset_in(start, layout);
+    if start.is_null() || offset == 0 {
+        return start;
+    }
+    // SAFETY: the offset is within the padding.
+    unsafe {
+        start.add(offset - 1).write(offset as u8);
+        start.add(offset)
+    }
+}
+
+/// The outer block's layout, and how far into it `block` starts.
+///
+/// # Safety
+///
+/// `block` is live, and was allocated with `layout`.
+unsafe fn surroundings(block: *mut u8, layout: Layout) -> (Layout, usize) {
+    // SAFETY: its allocation found an outer layout, and `place` wrote the byte.
+    unsafe {
+        (outer(layout).unwrap_unchecked(), if is_padded(layout) { block.sub(1).read().into() } else { 0 })
+    }
 }
 
 /// Counts `bytes` as live if the limit allows and `allocate` succeeds.
-fn charge(bytes: usize, allocate: impl FnOnce() -> Option<*mut u8>) -> *mut u8 {
+fn charge(bytes: usize, allocate: impl FnOnce() -> *mut u8) -> *mut u8 {
     let add = |live: usize| live.checked_add(bytes).filter(|&live| bytes == 0 || live <= LIMIT.load(Relaxed));
     let Ok(before) = LIVE.fetch_update(Relaxed, Relaxed, add) else { return ptr::null_mut() };
-    let block = allocate().unwrap_or(ptr::null_mut());
+    let block = allocate();
     if block.is_null() {
         LIVE.fetch_sub(bytes, Relaxed);
     } else if before + bytes > PEAK.load(Relaxed) {
@@ -31,16 +80,15 @@ fn charge(bytes: usize, allocate: impl FnOnce() -> Option<*mut u8>) -> *mut u8 {
 }
 
 pub fn allocate(layout: Layout) -> *mut u8 {
-    // SAFETY: empty layouts are refused.
-    charge(layout.size(), || {
-        aligned(layout).filter(|_| layout.size() > 0).map(|layout| unsafe { System.alloc(layout) })
-    })
+    let Some(outer) = outer(layout) else { return ptr::null_mut() };
+    // SAFETY: `outer` is not empty, and is the outer layout of `layout`.
+    charge(layout.size(), || unsafe { place(System.alloc(outer), layout) })
 }
 
 pub fn allocate_zeroed(layout: Layout) -> *mut u8 {
-    let aligned = aligned(layout).filter(|_| layout.size() > 0);
-    // SAFETY: empty layouts are refused.
-    charge(layout.size(), || aligned.map(|layout| unsafe { System.alloc_zeroed(layout) }))
+    let Some(outer) = outer(layout) else { return ptr::null_mut() };
+    // SAFETY: `outer` is not empty, and is the outer layout of `layout`.
+    charge(layout.size(), || unsafe { place(System.alloc_zeroed(outer), layout) })
 }
 
 /// # Safety
@@ -48,31 +96,49 @@ pub fn allocate_zeroed(layout: Layout) -> *mut u8 {
 /// The caller owns the block, which `layout` fits, and has no more use for it.
 pub unsafe fn free(block: *mut u8, layout: Layout) {
     LIVE.fetch_sub(layout.size(), Relaxed);
-    // SAFETY: the caller's contract; blocks have no surplus, so this is the layout that it was given.
-    unsafe { System.dealloc(block, aligned(layout).unwrap_or(layout)) };
+    // SAFETY: the caller's contract; blocks have no surplus, so this is the layout that it was allocated with.
+    unsafe {
+        let (outer, offset) = surroundings(block, layout);
+        System.dealloc(block.sub(offset), outer);
+    }
 }
 
 /// # Safety
 ///
 /// The caller owns the block, which `old` fits. Unless the result is null, it owns that instead.
 pub unsafe fn reallocate(block: *mut u8, old: Layout, new: Layout) -> *mut u8 {
-    let (Some(from), Some(to)) = (aligned(old), aligned(new)) else { return ptr::null_mut() };
-    // SAFETY: the caller's contract; `from` is the layout that the block was given.
-    let moved = charge(new.size().saturating_sub(old.size()), || unsafe {
-        if from.align() == to.align() {
-            return Some(System.realloc(block, from, to.size()));
-        }
-        let moved = System.alloc(to);
-        if !moved.is_null() {
-            ptr::copy_nonoverlapping(block, moved, from.size().min(to.size()));
-            System.dealloc(block, from);
-        }
-        Some(moved)
-    });
+    // SAFETY: the same contract.
+    let moved = charge(new.size().saturating_sub(old.size()), || unsafe { resize(block, old, new) });
     if !moved.is_null() {
         LIVE.fetch_sub(old.size().saturating_sub(new.size()), Relaxed);
     }
     moved
+}
+
+/// # Safety
+///
+/// As [`reallocate`].
+unsafe fn resize(block: *mut u8, old: Layout, new: Layout) -> *mut u8 {
+    let Some(to) = outer(new) else { return ptr::null_mut() };
+    let kept = old.size().min(new.size());
+    // SAFETY: the caller's contract. `realloc` is used only between outer blocks that are padded alike, so the
+    // kept bytes are within the new one at both offsets.
+    unsafe {
+        let (from, offset) = surroundings(block, old);
+        if from.align() == to.align() && is_padded(old) == is_padded(new) {
+            let start = System.realloc(block.sub(offset), from, to.size());
+            if !start.is_null() && offset_in(start, new) != offset {
+                ptr::copy(start.add(offset), start.add(offset_in(start, new)), kept);
+            }
+            return place(start, new);
+        }
+        let moved = place(System.alloc(to), new);
+        if !moved.is_null() {
+            ptr::copy_nonoverlapping(block, moved, kept);
+            System.dealloc(block.sub(offset), from);
+        }
+        moved
+    }
 }
 
 pub fn usable_size(layout: Layout) -> usize {
