@@ -168,7 +168,7 @@ fn keeping_pool(cuda: &Cuda) -> Option<sys::CUmemoryPool> {
     Some(pool)
 }
 
-/// Frees every other block of a row, and under a cap asks for one block as large as all the holes.
+/// Frees every other block of a row, and under a limit asks for one block as large as all the holes.
 fn page_moves(stream: &Stream, effort: &Effort) -> Result<()> {
     const HOLES: usize = 8;
     let cuda = stream.cuda();
@@ -184,11 +184,11 @@ fn page_moves(stream: &Stream, effort: &Effort) -> Result<()> {
             let row = (0..2 * HOLES).map(|_| stream.alloc(hole)).collect::<Result<Vec<Buffer<u8>>>>()?;
             let kept: Vec<_> = row.into_iter().step_by(2).collect();
             let before = cuda.stats();
-            cuda.set_cap(Some(before.reserved_bytes))?;
+            cuda.set_limit(Some(before.reserved_bytes))?;
             let (first, _) = time(stream, || stream.alloc::<u8>(bytes))?;
             has_moved &= cuda.stats().moved_bytes > before.moved_bytes;
             let (again, _) = time(stream, || stream.alloc::<u8>(bytes))?;
-            cuda.set_cap(None)?;
+            cuda.set_limit(None)?;
 
             drop(kept);
             let (release, ()) = time(stream, || cuda.empty_cache())?;

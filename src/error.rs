@@ -181,7 +181,7 @@ pub struct OutOfMemory {
     pub cached: Option<usize>,
     /// The largest free block, where the memory can tell.
     pub largest_free: Option<usize>,
-    /// The cap or budget, where there is one.
+    /// The limit or budget, where there is one.
     pub limit: Option<usize>,
     /// Who holds how much of a shared budget.
     pub holders: Vec<(String, usize)>,

@@ -13,7 +13,7 @@ use crate::{Error, Result};
 /// use tensorheap::device::{CachingAllocator, DeviceOptions, SimulatedDriver};
 ///
 /// let mut options = DeviceOptions::default();
-/// options.cap_bytes = Some(1 << 30);
+/// options.limit_bytes = Some(1 << 30);
 /// let allocator = CachingAllocator::with_options(SimulatedDriver::default(), options);
 /// assert!(allocator.add_stream(0).allocate(2 << 30).is_err());
 /// ```
@@ -21,7 +21,7 @@ use crate::{Error, Result};
 #[non_exhaustive]
 pub struct DeviceOptions {
     /// The most memory to hold from the driver. By default, as much as it gives.
-    pub cap_bytes: Option<usize>,
+    pub limit_bytes: Option<usize>,
     /// Use plain segments even if the device can map pages, as memory that other devices or
     /// processes open by address may need.
     pub plain_segments: bool,
@@ -104,21 +104,22 @@ impl<D: Driver> CachingAllocator<D> {
         self.lock().empty()
     }
 
-    /// Changes the cap, and empties the cache if more than that is reserved. Live blocks stay.
+    /// Changes the limit, and empties the cache if more than that is reserved. Live blocks stay.
     ///
     /// # Errors
     ///
-    /// If the driver fails while the cache is emptied. The cap is then as it was.
+    /// If the driver fails while the cache is emptied. The limit is then as it was.
     ///
     /// ```
     /// # use tensorheap::device::{CachingAllocator, SimulatedDriver};
     /// # let allocator = CachingAllocator::new(SimulatedDriver::default());
-    /// allocator.set_cap(Some(1 << 30))?;
+    /// allocator.set_limit(1 << 30)?;
     /// assert!(allocator.add_stream(0).allocate(2 << 30).is_err());
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
-    pub fn set_cap(&self, cap_bytes: Option<usize>) -> Result<()> {
-        self.lock().set_cap(cap_bytes)
+    #[doc(alias = "set_per_process_memory_fraction")]
+    pub fn set_limit(&self, limit_bytes: impl Into<Option<usize>>) -> Result<()> {
+        self.lock().set_limit(limit_bytes.into())
     }
 
     /// The figures of this moment.
@@ -140,11 +141,12 @@ impl<D: Driver> CachingAllocator<D> {
     /// # use tensorheap::device::{CachingAllocator, SimulatedDriver};
     /// # let allocator = CachingAllocator::new(SimulatedDriver::default());
     /// drop(allocator.add_stream(0).allocate(1000)?);
-    /// allocator.reset_peak_stats();
+    /// allocator.reset_peak();
     /// assert_eq!(allocator.stats().peak_requested_bytes, 0);
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
-    pub fn reset_peak_stats(&self) {
+    #[doc(alias = "reset_peak_memory_stats")]
+    pub fn reset_peak(&self) {
         self.lock().reset_peaks();
     }
 
@@ -240,7 +242,7 @@ impl<D: Driver> Stream<D> {
     /// ```
     /// # use tensorheap::device::{CachingAllocator, SimulatedDriver};
     /// # let stream = CachingAllocator::new(SimulatedDriver::default()).add_stream(0);
-    /// assert_eq!(stream.allocator().stats().num_allocs, 0);
+    /// assert_eq!(stream.allocator().stats().allocations, 0);
     /// ```
     pub fn allocator(&self) -> &CachingAllocator<D> {
         &self.allocator

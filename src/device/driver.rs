@@ -17,7 +17,7 @@ use crate::Result;
 /// use tensorheap::device::{Driver, SimulatedDriver};
 ///
 /// let driver = SimulatedDriver::default();
-/// let bytes = driver.page_size().expect("it has virtual memory");
+/// let bytes = driver.page_bytes().expect("it has virtual memory");
 /// let (address, page) = (driver.reserve_addresses(bytes)?, driver.create_page()?);
 /// driver.map(address, page)?;
 /// driver.set_access(address, bytes)?;
@@ -34,11 +34,11 @@ pub trait Driver: Send + Sync {
 
     /// The size of a page, a power of two, or `None` if the device has no virtual memory calls.
     /// With pages the allocator asks for no segments, and without them for nothing else.
-    fn page_size(&self) -> Option<usize>;
+    fn page_bytes(&self) -> Option<usize>;
 
     /// All the memory of the device (`cuDeviceTotalMem`), if known. It lets a hopeless request fail
     /// at once instead of after filling the device.
-    fn capacity(&self) -> Option<usize> {
+    fn capacity_bytes(&self) -> Option<usize> {
         None
     }
 

@@ -142,7 +142,7 @@ impl SimulatedDriver {
         sync::lock(&self.books)
     }
 
-    fn page_bytes(&self) -> usize {
+    fn page_len(&self) -> usize {
         self.options.page_bytes.unwrap_or(0)
     }
 
@@ -177,11 +177,11 @@ impl Driver for SimulatedDriver {
     type Event = SimulatedEvent;
     type Page = ();
 
-    fn page_size(&self) -> Option<usize> {
+    fn page_bytes(&self) -> Option<usize> {
         self.options.page_bytes
     }
 
-    fn capacity(&self) -> Option<usize> {
+    fn capacity_bytes(&self) -> Option<usize> {
         Some(self.options.capacity_bytes)
     }
 
@@ -200,7 +200,7 @@ impl Driver for SimulatedDriver {
     fn reserve_addresses(&self, bytes: usize) -> Result<u64> {
         let mut books = self.books();
         // A gap before each range keeps 0 unused, and neighbours apart.
-        let address = (books.used_addresses + 1).next_multiple_of(self.page_bytes().max(512) as u64);
+        let address = (books.used_addresses + 1).next_multiple_of(self.page_len().max(512) as u64);
         match address.checked_add(bytes as u64) {
             Some(end) if end <= ADDRESS_LIMIT => books.used_addresses = end,
             _ => return Err(OutOfMemory { requested: bytes, ..OutOfMemory::default() }.into()),
@@ -213,11 +213,11 @@ impl Driver for SimulatedDriver {
     }
 
     fn create_page(&self) -> Result<()> {
-        self.create(self.page_bytes())
+        self.create(self.page_len())
     }
 
     fn release_page(&self, (): ()) -> Result<()> {
-        self.count(self.page_bytes())
+        self.count(self.page_len())
     }
 
     fn map(&self, _address: u64, (): ()) -> Result<()> {

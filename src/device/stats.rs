@@ -37,12 +37,12 @@ pub struct DeviceStats {
     /// The most that `reserved_bytes` has been.
     pub peak_reserved_bytes: usize,
     /// The most that may be reserved.
-    pub cap_bytes: Option<usize>,
+    pub limit_bytes: Option<usize>,
     /// Blocks handed out, not counting empty ones.
-    pub num_allocs: u64,
+    pub allocations: u64,
     /// Blocks taken back.
-    pub num_frees: u64,
-    /// Requests that were tried again after the cap or the driver had refused.
+    pub frees: u64,
+    /// Requests that were tried again after the limit or the driver had refused.
     pub num_alloc_retries: u64,
     /// Requests that failed for lack of memory.
     pub num_ooms: u64,

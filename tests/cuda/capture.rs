@@ -40,7 +40,7 @@ fn replay_finds_its_addresses_intact_after_frees_during_and_after_the_capture() 
 fn a_dropped_graph_keeps_its_memory_until_its_launch_has_run() {
     on_device(|rig| {
         let [stream, other] = rig.streams();
-        rig.cuda.set_cap(Some(BIG + 4 * MIB))?;
+        rig.cuda.set_limit(Some(BIG + 4 * MIB))?;
         let input = marked(&stream, BIG, 1)?;
         let (graph, output) = stream.capture(|_| sample(&stream, &input))?;
         drop(input);

@@ -12,7 +12,7 @@ use crate::rig::{BIG, MIB, assert_marked, mark, marked, on_device, sample, with_
 fn small_blocks_do_not_pin_a_huge_segment() {
     on_device(|rig| {
         let [stream] = rig.streams();
-        rig.cuda.set_cap(Some(544 * MIB))?;
+        rig.cuda.set_limit(Some(544 * MIB))?;
         drop(marked(&stream, 512 * MIB, 1)?);
         let small = [marked(&stream, 4096, 2)?, marked(&stream, 3 * MIB, 2)?, marked(&stream, 3 * MIB, 2)?];
         let huge = marked(&stream, 512 * MIB, 3)?;
@@ -38,7 +38,7 @@ fn memory_is_not_stranded_per_stream() {
 fn the_only_fit_waits_on_an_event_and_the_first_call_succeeds() {
     on_device(|rig| {
         let [a, b] = rig.streams();
-        rig.cuda.set_cap(Some(BIG + 4 * MIB))?;
+        rig.cuda.set_limit(Some(BIG + 4 * MIB))?;
         let only = marked(&a, BIG, 1)?;
         rig.stall(b.cudarc());
         let seen_by_b = sample(&b, &only)?;
@@ -66,7 +66,7 @@ fn nothing_is_unmapped_under_queued_work() {
 fn pages_move_while_work_on_their_old_address_is_queued() {
     with_pages(|rig| {
         let [a, b] = rig.streams();
-        rig.cuda.set_cap(Some(8 * BIG + 4 * MIB))?;
+        rig.cuda.set_limit(Some(8 * BIG + 4 * MIB))?;
         let mut row = (0..8).map(|value| marked(&a, BIG, value).map(Some)).collect::<Result<Vec<_>>>()?;
         rig.stall(a.cudarc());
         let holes = row.iter_mut().step_by(2).map(|slot| sample(&a, &slot.take().unwrap()));
@@ -85,7 +85,7 @@ fn pages_move_while_work_on_their_old_address_is_queued() {
 fn a_stream_dies_while_busy() {
     on_device(|rig| {
         let [main, doomed] = rig.streams();
-        rig.cuda.set_cap(Some(BIG + 4 * MIB))?;
+        rig.cuda.set_limit(Some(BIG + 4 * MIB))?;
         let (buffer, mut copy) = (marked(&main, BIG, 1)?, main.alloc::<u8>(256)?);
         rig.stall(doomed.cudarc());
         doomed.cudarc().memcpy_dtod(&buffer.slice(..256)?, &mut copy)?;
@@ -135,7 +135,7 @@ fn reused_on_a_and_first_used_on_b() {
 fn memory_passes_through_a_stream_that_never_uses_it() {
     on_device(|rig| {
         let [a, b, c] = rig.streams();
-        rig.cuda.set_cap(Some(BIG + 4 * MIB))?;
+        rig.cuda.set_limit(Some(BIG + 4 * MIB))?;
         let first = marked(&a, BIG, 1)?;
         rig.stall(a.cudarc());
         let seen_by_a = sample(&a, &first)?;
@@ -183,13 +183,13 @@ fn everything_is_given_back() {
 fn out_of_memory_gives_the_figures_and_the_allocator_stays_usable() {
     on_device(|rig| {
         let [stream] = rig.streams();
-        rig.cuda.set_cap(Some(2 * BIG))?;
+        rig.cuda.set_limit(Some(2 * BIG))?;
         let live = marked(&stream, BIG, 1)?;
         let Err(Error::OutOfMemory(report)) = stream.alloc::<u8>(BIG + 1) else { panic!("it fitted") };
         assert_eq!((report.requested, report.live, report.limit), (BIG + 1, Some(BIG), Some(2 * BIG)));
         assert!(report.cached.is_some() && report.largest_free.is_some());
 
-        rig.cuda.set_cap(None)?;
+        rig.cuda.set_limit(None)?;
         assert!(matches!(stream.alloc::<u8>(1 << 50), Err(Error::OutOfMemory(_))));
         assert!(matches!(stream.alloc::<u64>(usize::MAX / 4), Err(Error::Shape(_))));
         assert_marked(&stream, &marked(&stream, BIG, 2)?, 2)?;
@@ -213,13 +213,13 @@ fn a_buffer_drops_on_a_thread_with_no_context() {
     });
 }
 
-/// Threads pass marked buffers round while the cap keeps the cache moving memory between their streams.
+/// Threads pass marked buffers round while the limit keeps the cache moving memory between their streams.
 #[test]
 fn threads_and_streams_never_see_each_others_bytes() {
     on_device(|rig| {
         let streams = rig.streams::<4>();
         let shared = std::sync::Mutex::new(VecDeque::<(Buffer<u8>, u8)>::new());
-        rig.cuda.set_cap(Some(96 * MIB))?;
+        rig.cuda.set_limit(Some(96 * MIB))?;
         let work = |seed| -> Result<()> {
             let mut random = fastrand::Rng::with_seed(seed);
             let mut samples = Vec::new();

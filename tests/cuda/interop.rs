@@ -71,7 +71,7 @@ fn the_per_thread_stream_is_another_stream_on_every_thread() {
     on_device(|rig| {
         let per_thread = rig.cuda.context().per_thread_stream();
         let stream = rig.cuda.adopt_stream(per_thread.clone())?;
-        rig.cuda.set_cap(Some(BIG + 4 * MIB))?;
+        rig.cuda.set_limit(Some(BIG + 4 * MIB))?;
         let step = |value| {
             let (mut buffer, mut copy) = (stream.alloc(BIG)?, stream.alloc::<u8>(256)?);
             mark(&per_thread, &mut buffer, value)?;

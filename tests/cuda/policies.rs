@@ -23,9 +23,9 @@ fn a_warm_pool_leaves_the_allocator_alone_and_zeroes_on_the_device() {
         let [stream] = rig.streams();
         let pool = Pool::new_in(PoolOptions::new(), stream);
         pool.get::<i64>(&[32])?.fill(-1)?;
-        let allocations = rig.cuda.stats().num_allocs;
+        let allocations = rig.cuda.stats().allocations;
         assert_all(&*pool.zeros::<f32>(&[8, 8])?, 0.0)?;
-        assert_eq!((pool.stats().hits, rig.cuda.stats().num_allocs), (1, allocations));
+        assert_eq!((pool.stats().hits, rig.cuda.stats().allocations), (1, allocations));
         assert_eq!((pool.clear(), rig.cuda.stats().allocated_bytes), (256, 0));
         Ok(())
     });
@@ -83,7 +83,7 @@ fn an_empty_pool_serves_a_capture() {
 fn a_pool_gives_way_when_the_device_is_full() {
     on_device(|rig| {
         let [stream] = rig.streams();
-        rig.cuda.set_cap(Some(BIG + 4 * MIB))?;
+        rig.cuda.set_limit(Some(BIG + 4 * MIB))?;
         let pool = Pool::new_in(PoolOptions::new(), stream);
         drop(pool.get::<u8>(&[BIG])?);
         let _held = pool.get::<u8>(&[BIG - MIB])?;

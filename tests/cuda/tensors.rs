@@ -216,7 +216,7 @@ fn a_budget_counts_device_storage_once() {
         drop((tensor, transposed));
         assert_eq!((budget.stats().live_bytes, rig.cuda.stats().allocated_bytes), (0, 0));
 
-        rig.cuda.set_cap(Some(0))?;
+        rig.cuda.set_limit(Some(0))?;
         assert!(Tensor::<u8, _>::try_zeros_in(&[1], memory).is_err());
         assert_eq!(budget.stats().live_bytes, 0);
         Ok(())

@@ -33,7 +33,7 @@ fn a_hit_and_its_free_make_no_driver_call() {
 fn small_blocks_do_not_pin_a_huge_segment() {
     for small in [100, MIB, 3 * MIB] {
         for rig in Rig::both(AMPLE) {
-            rig.allocator.set_cap(Some(280 * MIB)).unwrap();
+            rig.allocator.set_limit(Some(280 * MIB)).unwrap();
             let lane = rig.lane(0);
             drop(rig.written(&lane, 256 * MIB));
             let _kept = [small; 4].map(|bytes| rig.written(&lane, bytes));

@@ -63,7 +63,7 @@ fn stale_views_are_unmapped_but_never_under_queued_work() {
     let mut churn_until_moved = |times_reserved| {
         let mut stats = rig.allocator.stats();
         while stats.moved_bytes <= times_reserved * stats.reserved_bytes as u64 {
-            assert!(stats.num_allocs < 10_000, "too little moves for any view to go stale");
+            assert!(stats.allocations < 10_000, "too little moves for any view to go stale");
             live[rng.usize(..12)] = Some(rig.written(&lane, rng.usize(MIB..128 * MIB)));
             stats = rig.allocator.stats();
         }

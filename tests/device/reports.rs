@@ -8,7 +8,7 @@ use crate::{MIB, Rig};
 #[test]
 fn running_out_says_why_and_leaves_the_allocator_usable() {
     for rig in Rig::both(1 << 30) {
-        rig.allocator.set_cap(Some(64 * MIB)).unwrap();
+        rig.allocator.set_limit(Some(64 * MIB)).unwrap();
         let lane = rig.lane(0);
         let _kept = rig.written(&lane, 40 * MIB);
         drop(rig.written(&lane, 10 * MIB));
@@ -32,10 +32,10 @@ fn a_request_that_the_driver_refuses_keeps_none_of_its_pages() {
 }
 
 #[test]
-fn lowering_the_cap_gives_memory_back() {
+fn lowering_the_limit_gives_memory_back() {
     for rig in Rig::both(1 << 30) {
         drop(rig.written(&rig.lane(0), 100 * MIB));
-        rig.allocator.set_cap(Some(50 * MIB)).unwrap();
+        rig.allocator.set_limit(Some(50 * MIB)).unwrap();
         rig.driver.device().assert_holds_nothing();
     }
 }
@@ -57,7 +57,7 @@ fn statistics_follow_a_block_through_its_life() {
     assert_eq!(figures(), [0; 4]);
     let stats = rig.allocator.stats();
     assert_eq!((stats.peak_requested_bytes, stats.peak_reserved_bytes), (1000, 2 * MIB));
-    assert_eq!((stats.num_allocs, stats.num_frees, stats.host_waits), (1, 1, 1));
+    assert_eq!((stats.allocations, stats.frees, stats.host_waits), (1, 1, 1));
 }
 
 /// `.ci/heavy/snapshot` sets `TENSORHEAP_SNAPSHOT_DIR`, and gives the files to PyTorch's reader.

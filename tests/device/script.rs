@@ -78,7 +78,7 @@ impl Machine {
             57 | 58 if !self.graphs.is_empty() => self.launch_graph(a % self.graphs.len(), lane),
             59 if !self.graphs.is_empty() => drop(self.graphs.swap_remove(a % self.graphs.len())),
             60 => drop(self.allocator.empty_cache()),
-            61 => drop(self.allocator.set_cap((b & 1 == 0).then_some(a * PAGE))),
+            61 => drop(self.allocator.set_limit((b & 1 == 0).then_some(a * PAGE))),
             62 => {
                 let mut device = self.driver.device();
                 if device.faults.end <= device.calls {
@@ -114,7 +114,7 @@ impl Machine {
         let calls = self.driver.device().calls;
         let result = self.lanes[lane].stream.allocate(bytes);
         let after = self.allocator.stats();
-        assert!(after.reserved_bytes <= before.reserved_bytes.max(after.cap_bytes.unwrap_or(usize::MAX)));
+        assert!(after.reserved_bytes <= before.reserved_bytes.max(after.limit_bytes.unwrap_or(usize::MAX)));
         let block = match result {
             Ok(block) => block,
             Err(error) => {
@@ -122,10 +122,10 @@ impl Machine {
                 let device = self.driver.device();
                 if device.faults.end <= calls || device.faults.start > device.calls {
                     assert!(matches!(error, Error::OutOfMemory(_)), "{error}");
-                    let limit = device.capacity.min(after.cap_bytes.unwrap_or(usize::MAX));
+                    let limit = device.capacity.min(after.limit_bytes.unwrap_or(usize::MAX));
                     // Each live block may strand less than two pages. Segments promise nothing.
                     let stranded = 2 * PAGE * (self.extents().count() + 1);
-                    let has_pages = tensorheap::device::Driver::page_size(&self.driver).is_some();
+                    let has_pages = tensorheap::device::Driver::page_bytes(&self.driver).is_some();
                     assert!(!has_pages || after.allocated_bytes + bytes + stranded > limit, "{error}");
                 }
                 return;
@@ -216,7 +216,7 @@ impl Machine {
         let calls = driver.device().calls;
         driver.device().faults = 0..0;
         driver.device().closed.clear();
-        allocator.set_cap(None).unwrap();
+        allocator.set_limit(None).unwrap();
         let capacity = driver.device().capacity;
         drop(allocator.add_stream(0).allocate(capacity).expect("the whole device is free again"));
         drop(allocator);

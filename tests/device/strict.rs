@@ -198,7 +198,7 @@ impl Driver for Strict {
     type Event = Clock;
     type Page = u64;
 
-    fn page_size(&self) -> Option<usize> {
+    fn page_bytes(&self) -> Option<usize> {
         self.has_pages.then_some(PAGE)
     }
 

@@ -52,7 +52,7 @@ fn changing_steps_stay_below_pytorchs_expandable_mode() {
 
 #[test]
 #[ignore = "reads ../shared"]
-fn gpu_traces_use_what_they_reserve_move_little_and_fit_a_tight_cap() {
+fn gpu_traces_use_what_they_reserve_move_little_and_fit_a_tight_limit() {
     let (mut used, mut moved) = (Vec::new(), Vec::new());
     for reference @ (path, _) in GPU {
         let trace = open(reference);

@@ -15,7 +15,7 @@ impl<D: Driver> Cache<D> {
             cached_bytes: self.ledger.reserved_bytes - self.stats.allocated_bytes,
             largest_free_bytes: self.spans.largest_free(),
             peak_reserved_bytes: self.ledger.peak_reserved_bytes,
-            cap_bytes: self.ledger.cap_bytes,
+            limit_bytes: self.ledger.limit_bytes,
             driver_calls: self.ledger.calls,
             host_waits: self.streams.host_waits,
             stream_waits: self.streams.stream_waits,
@@ -33,7 +33,7 @@ impl<D: Driver> Cache<D> {
     #[cold]
     pub(super) fn out_of_memory(&mut self, stream: StreamId, requested: usize) -> Error {
         self.stats.num_ooms += 1;
-        let (stats, limit) = (self.stats(), self.ledger.limit());
+        let (stats, limit) = (self.stats(), self.ledger.ceiling());
         let room = limit.map_or(0, |limit| limit.saturating_sub(stats.reserved_bytes));
         self.history.note("oom", room as u64, requested, stream.index());
         Error::OutOfMemory(OutOfMemory {

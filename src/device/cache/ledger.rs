@@ -1,4 +1,4 @@
-//! The driver's memory calls: capped, counted, and undone when they fail half-way.
+//! The driver's memory calls: held to the limit, counted, and undone when they fail half-way.
 
 use std::collections::VecDeque;
 
@@ -18,7 +18,7 @@ pub enum Litter<P> {
 /// changed, and nothing is lost: the next sweep goes on where this one stopped.
 pub struct Ledger<D: Driver> {
     litter: VecDeque<Litter<D::Page>>,
-    pub cap_bytes: Option<usize>,
+    pub limit_bytes: Option<usize>,
     capacity: Option<usize>,
     /// Includes the litter.
     pub reserved_bytes: usize,
@@ -31,11 +31,11 @@ pub fn exhausted() -> Error {
 }
 
 impl<D: Driver> Ledger<D> {
-    pub fn new(driver: &D, cap_bytes: Option<usize>) -> Self {
-        let capacity = driver.capacity();
+    pub fn new(driver: &D, limit_bytes: Option<usize>) -> Self {
+        let capacity = driver.capacity_bytes();
         Self {
             litter: VecDeque::new(),
-            cap_bytes,
+            limit_bytes,
             capacity,
             reserved_bytes: 0,
             peak_reserved_bytes: 0,
@@ -44,8 +44,8 @@ impl<D: Driver> Ledger<D> {
     }
 
     /// The most that can be reserved, if known.
-    pub fn limit(&self) -> Option<usize> {
-        self.cap_bytes.into_iter().chain(self.capacity).min()
+    pub fn ceiling(&self) -> Option<usize> {
+        self.limit_bytes.into_iter().chain(self.capacity).min()
     }
 
     pub fn allocate_segment(&mut self, driver: &D, bytes: usize) -> Result<u64> {
@@ -134,7 +134,7 @@ impl<D: Driver> Ledger<D> {
 
     fn make_room(&mut self, driver: &D, bytes: usize) -> Result<()> {
         self.sweep(driver)?;
-        let room = self.limit().unwrap_or(usize::MAX).saturating_sub(self.reserved_bytes);
+        let room = self.ceiling().unwrap_or(usize::MAX).saturating_sub(self.reserved_bytes);
         if bytes <= room { Ok(()) } else { Err(exhausted()) }
     }
 

@@ -24,7 +24,7 @@ impl<D: Driver> Cache<D> {
         }
         let situation = self.situation(request);
         let needed = self.stats.allocated_bytes.saturating_add(request.size);
-        if self.ledger.limit().is_none_or(|limit| needed <= limit) {
+        if self.ledger.ceiling().is_none_or(|limit| needed <= limit) {
             if let Some(id) = unless_exhausted(self.obtain(request))? {
                 self.slack.note_served(situation);
                 return Ok(id);

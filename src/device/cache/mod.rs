@@ -10,7 +10,7 @@
 //! | `sharing` | blocks on several streams and in graphs |
 //! | `pages`, `views`, `stitch` | memory from virtual memory calls, and moving it |
 //! | `segments` | memory from plain allocations |
-//! | `ledger` | the cap, and undoing calls |
+//! | `ledger` | the limit, and undoing calls |
 //! | `release` | giving memory back |
 //! | `inspect`, `check` | statistics, snapshots and the checker |
 
@@ -85,7 +85,7 @@ pub struct Cache<D: Driver> {
 impl<D: Driver> Cache<D> {
     pub fn new(driver: D, options: DeviceOptions) -> Self {
         let is_usable = |page: &usize| page.is_power_of_two() && *page > GRAIN;
-        let page = driver.page_size().filter(is_usable).filter(|_| !options.plain_segments);
+        let page = driver.page_bytes().filter(is_usable).filter(|_| !options.plain_segments);
         Self {
             spans: Spans::default(),
             streams: Streams::new(),
@@ -97,7 +97,7 @@ impl<D: Driver> Cache<D> {
             pending_bytes: 0,
             graphs: Graphs::default(),
             slack: Slack::default(),
-            ledger: Ledger::new(&driver, options.cap_bytes),
+            ledger: Ledger::new(&driver, options.limit_bytes),
             stats: DeviceStats::default(),
             history: History::new(options.history_entries),
             ordinal: options.ordinal,
@@ -130,7 +130,7 @@ impl<D: Driver> Cache<D> {
         };
         self.spans[span].requested = bytes;
         let stats = &mut self.stats;
-        stats.num_allocs += 1;
+        stats.allocations += 1;
         stats.requested_bytes += bytes;
         stats.allocated_bytes += size;
         stats.peak_requested_bytes = stats.peak_requested_bytes.max(stats.requested_bytes);
@@ -160,7 +160,7 @@ impl<D: Driver> Cache<D> {
 
     #[inline]
     fn count_free(&mut self, id: SpanId) {
-        self.stats.num_frees += 1;
+        self.stats.frees += 1;
         self.stats.requested_bytes -= self.spans[id].requested;
         self.stats.allocated_bytes -= self.spans[id].size;
         self.note_block("free_requested", id);

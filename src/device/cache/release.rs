@@ -24,11 +24,11 @@ impl<D: Driver> Cache<D> {
         self.ledger.sweep(&self.driver)
     }
 
-    pub fn set_cap(&mut self, cap_bytes: Option<usize>) -> Result<()> {
-        if cap_bytes.is_some_and(|cap| self.ledger.reserved_bytes > cap) {
+    pub fn set_limit(&mut self, limit_bytes: Option<usize>) -> Result<()> {
+        if limit_bytes.is_some_and(|limit| self.ledger.reserved_bytes > limit) {
             self.empty()?;
         }
-        self.ledger.cap_bytes = cap_bytes;
+        self.ledger.limit_bytes = limit_bytes;
         Ok(())
     }
 

@@ -121,7 +121,7 @@ impl<D: Driver> Cache<D> {
                 let bytes = homes.len() * page;
                 let wanted = (homes.len() * VIEW_HEADROOM).min(homes.len() + MAX_HEADROOM_PAGES);
                 let addresses = self.reserve_addresses(bytes, wanted.saturating_mul(page))?;
-                (self.views.add(addresses, self.stats.num_allocs), homes)
+                (self.views.add(addresses, self.stats.allocations), homes)
             }
         };
         let pages: Vec<_> = homes.iter().map(|home| self.homes.pages[home]).collect();
@@ -160,7 +160,7 @@ impl<D: Driver> Cache<D> {
         self.views.loans.insert(id, Loan { view, pieces });
         let view = self.views.get(view);
         view.block_bytes += request.size;
-        view.last_use = self.stats.num_allocs;
+        view.last_use = self.stats.allocations;
         id
     }
 

@@ -72,7 +72,7 @@ impl Cuda {
     /// # use tensorheap::device::{DeviceOptions, cuda::Cuda};
     /// # if !standin_cuda::load() { return Ok(()); }
     /// let mut options = DeviceOptions::default();
-    /// options.cap_bytes = Some(1 << 30);
+    /// options.limit_bytes = Some(1 << 30);
     /// let cuda = Cuda::with_options(0, options)?;
     /// assert!(cuda.default_stream().alloc::<u8>(2 << 30).is_err());
     /// # Ok::<(), tensorheap::Error>(())
@@ -216,17 +216,18 @@ impl Cuda {
     ///
     /// # Errors
     ///
-    /// If the driver fails while the cache is emptied. The cap is then as it was.
+    /// If the driver fails while the cache is emptied. The limit is then as it was.
     ///
     /// ```
     /// # if !standin_cuda::load() { return Ok(()); }
     /// # let cuda = tensorheap::device::cuda::Cuda::new(0)?;
-    /// cuda.set_cap(Some(64 << 20))?;
+    /// cuda.set_limit(64 << 20)?;
     /// assert!(cuda.default_stream().alloc::<u8>(65 << 20).is_err());
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
-    pub fn set_cap(&self, cap_bytes: Option<usize>) -> Result<()> {
-        self.0.allocator.set_cap(cap_bytes)
+    #[doc(alias = "set_per_process_memory_fraction")]
+    pub fn set_limit(&self, limit_bytes: impl Into<Option<usize>>) -> Result<()> {
+        self.0.allocator.set_limit(limit_bytes)
     }
 
     /// The figures of this moment, for device memory.
@@ -247,12 +248,13 @@ impl Cuda {
     /// # if !standin_cuda::load() { return Ok(()); }
     /// # let cuda = tensorheap::device::cuda::Cuda::new(0)?;
     /// drop(cuda.default_stream().alloc::<u8>(100)?);
-    /// cuda.reset_peak_stats();
+    /// cuda.reset_peak();
     /// assert_eq!(cuda.stats().peak_requested_bytes, 0);
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
-    pub fn reset_peak_stats(&self) {
-        self.0.allocator.reset_peak_stats();
+    #[doc(alias = "reset_peak_memory_stats")]
+    pub fn reset_peak(&self) {
+        self.0.allocator.reset_peak();
     }
 
     /// Every segment and block, and the latest actions, for PyTorch's memory viewer.

@@ -56,7 +56,7 @@ impl CudaDriver {
         }
     }
 
-    fn page_bytes(&self) -> usize {
+    fn page_len(&self) -> usize {
         self.page_size.unwrap_or(0)
     }
 }
@@ -82,11 +82,11 @@ impl Driver for CudaDriver {
     type Event = Mark;
     type Page = sys::CUmemGenericAllocationHandle;
 
-    fn page_size(&self) -> Option<usize> {
+    fn page_bytes(&self) -> Option<usize> {
         self.page_size
     }
 
-    fn capacity(&self) -> Option<usize> {
+    fn capacity_bytes(&self) -> Option<usize> {
         Some(self.capacity)
     }
 
@@ -102,7 +102,7 @@ impl Driver for CudaDriver {
     }
 
     fn reserve_addresses(&self, bytes: usize) -> Result<u64> {
-        let (mut address, alignment) = (0, self.page_bytes());
+        let (mut address, alignment) = (0, self.page_len());
         // SAFETY: `address` is a place for the answer.
         or_exhausted(unsafe {
             call!(self.context, cuMemAddressReserve(&mut address, bytes, alignment, 0, 0))
@@ -118,10 +118,8 @@ impl Driver for CudaDriver {
     fn create_page(&self) -> Result<Self::Page> {
         let (mut page, properties) = (0, self.page_properties());
         // SAFETY: both pointers are to locals of the right type.
-        or_exhausted(unsafe {
-            call!(self.context, cuMemCreate(&mut page, self.page_bytes(), &properties, 0))
-        })
-        .map(|()| page)
+        or_exhausted(unsafe { call!(self.context, cuMemCreate(&mut page, self.page_len(), &properties, 0)) })
+            .map(|()| page)
     }
 
     fn release_page(&self, page: Self::Page) -> Result<()> {
@@ -131,7 +129,7 @@ impl Driver for CudaDriver {
 
     fn map(&self, address: u64, page: Self::Page) -> Result<()> {
         // SAFETY: the address and the page are the allocator's.
-        or_exhausted(unsafe { call!(self.context, cuMemMap(address, self.page_bytes(), 0, page, 0)) })
+        or_exhausted(unsafe { call!(self.context, cuMemMap(address, self.page_len(), 0, page, 0)) })
     }
 
     fn set_access(&self, address: u64, bytes: usize) -> Result<()> {
@@ -143,7 +141,7 @@ impl Driver for CudaDriver {
 
     fn unmap(&self, address: u64) -> Result<()> {
         // SAFETY: the mapping is the allocator's, and no work uses it.
-        or_shut_down(unsafe { call!(self.context, cuMemUnmap(address, self.page_bytes())) })
+        or_shut_down(unsafe { call!(self.context, cuMemUnmap(address, self.page_len())) })
     }
 
     fn create_event(&self) -> Result<Mark> {

@@ -50,7 +50,7 @@ fn job_with_fault(spec: Spec, calls: u64, code: u32) -> Option<&'static str> {
     let gpu = plug(spec);
     let cuda = Cuda::new(gpu.ordinal()).unwrap();
     // So tight that pages must move.
-    cuda.set_cap(spec.granularity.and(Some(16 * MIB))).unwrap();
+    cuda.set_limit(spec.granularity.and(Some(16 * MIB))).unwrap();
     gpu.fail_after(calls, code);
     let outcome = job(&cuda);
     let Some(call) = gpu.heal() else { return outcome.map(|()| None).unwrap() };
