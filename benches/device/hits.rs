@@ -144,7 +144,7 @@ fn prepare<C: Contender>(contender: C, workload: &Workload) -> impl FnMut() -> f
 }
 
 fn print_row(name: &str, workload: &Workload) {
-    let allocator = CachingAllocator::new(SimulatedDriver::default());
+    let allocator = CachingAllocator::new(SimulatedDriver::new());
     let streams: Vec<_> = (0..workload.streams as u64).map(|stream| allocator.add_stream(stream)).collect();
     let model = |mode| prepare(Mutex::new(Model::new(mode, workload.streams)), workload);
     let mut contenders: [&mut dyn FnMut() -> f64; 3] =

@@ -9,7 +9,7 @@ mod pytorch;
 use std::path::PathBuf;
 
 use tensorheap::Result;
-use tensorheap::trace::{AllocTrace, SimulateOptions};
+use tensorheap::trace::{AllocTrace, SimulationOptions};
 
 use pytorch::Mode;
 
@@ -41,10 +41,9 @@ fn print_memory(traces: &[(String, AllocTrace)]) -> Result<()> {
     println!("Peak reserved MiB (peak requested / peak reserved)\n");
     println!("| trace | PyTorch default | expandable | tensorheap | plain segments | moved | driver calls |");
     println!("|---|--:|--:|--:|--:|--:|--:|");
-    let mut plain = SimulateOptions::default();
-    plain.plain_segments = true;
+    let plain = SimulationOptions::new().plain_segments(true);
     for (name, trace) in traces {
-        let ours = trace.simulate(&SimulateOptions::default())?;
+        let ours = trace.simulate(&SimulationOptions::new())?;
         let peaks = [
             pytorch::peak_reserved_bytes(trace, Mode::Default),
             pytorch::peak_reserved_bytes(trace, Mode::Expandable),

@@ -3,33 +3,9 @@
 use std::fmt;
 
 use super::cache::{Cache, StreamId};
-use super::{Block, DeviceStats, Driver, Snapshot};
+use super::{Block, DeviceOptions, DeviceStats, Driver, Snapshot};
 use crate::sync::{self, Arc, Mutex, MutexGuard};
 use crate::{Error, Result};
-
-/// How a [`CachingAllocator`] is set up.
-///
-/// ```
-/// use tensorheap::device::{CachingAllocator, DeviceOptions, SimulatedDriver};
-///
-/// let mut options = DeviceOptions::default();
-/// options.limit_bytes = Some(1 << 30);
-/// let allocator = CachingAllocator::with_options(SimulatedDriver::default(), options);
-/// assert!(allocator.add_stream(0).allocate(2 << 30).is_err());
-/// ```
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct DeviceOptions {
-    /// The most memory to hold from the driver. By default, as much as it gives.
-    pub limit_bytes: Option<usize>,
-    /// Use plain segments even if the device can map pages, as memory that other devices or
-    /// processes open by address may need.
-    pub plain_segments: bool,
-    /// How many of the latest actions a [`Snapshot`] shows on its timeline. By default, none.
-    pub history_entries: usize,
-    /// The device's number in a [`Snapshot`].
-    pub ordinal: usize,
-}
 
 /// A stream-ordered cache of one device's memory. Clones share it, between threads too.
 ///
@@ -38,7 +14,7 @@ pub struct DeviceOptions {
 /// ```
 /// use tensorheap::device::{CachingAllocator, SimulatedDriver};
 ///
-/// let allocator = CachingAllocator::new(SimulatedDriver::default());
+/// let allocator = CachingAllocator::new(SimulatedDriver::new());
 /// let stream = allocator.add_stream(0);
 /// let address = stream.allocate(4096)?.address();
 /// assert_eq!(stream.allocate(4096)?.address(), address);
@@ -53,20 +29,19 @@ impl<D: Driver> CachingAllocator<D> {
     ///
     /// ```
     /// # use tensorheap::device::{CachingAllocator, SimulatedDriver};
-    /// let allocator = CachingAllocator::new(SimulatedDriver::default());
+    /// let allocator = CachingAllocator::new(SimulatedDriver::new());
     /// assert_eq!(allocator.stats().reserved_bytes, 0);
     /// ```
     pub fn new(driver: D) -> Self {
-        Self::with_options(driver, DeviceOptions::default())
+        Self::with_options(driver, DeviceOptions::new())
     }
 
     /// An empty cache.
     ///
     /// ```
     /// # use tensorheap::device::{CachingAllocator, DeviceOptions, SimulatedDriver};
-    /// let mut options = DeviceOptions::default();
-    /// options.plain_segments = true;
-    /// let allocator = CachingAllocator::with_options(SimulatedDriver::default(), options);
+    /// let options = DeviceOptions::new().plain_segments(true);
+    /// let allocator = CachingAllocator::with_options(SimulatedDriver::new(), options);
     /// ```
     pub fn with_options(driver: D, options: DeviceOptions) -> Self {
         Self { cache: Arc::new(Mutex::new(Cache::new(driver, options))) }
@@ -76,7 +51,7 @@ impl<D: Driver> CachingAllocator<D> {
     ///
     /// ```
     /// # use tensorheap::device::{CachingAllocator, SimulatedDriver};
-    /// # let allocator = CachingAllocator::new(SimulatedDriver::default());
+    /// # let allocator = CachingAllocator::new(SimulatedDriver::new());
     /// let stream = allocator.add_stream(7);
     /// assert!(stream.allocate(1).is_ok());
     /// ```
@@ -94,7 +69,7 @@ impl<D: Driver> CachingAllocator<D> {
     ///
     /// ```
     /// # use tensorheap::device::{CachingAllocator, SimulatedDriver};
-    /// # let allocator = CachingAllocator::new(SimulatedDriver::default());
+    /// # let allocator = CachingAllocator::new(SimulatedDriver::new());
     /// drop(allocator.add_stream(0).allocate(1 << 30)?);
     /// allocator.empty_cache()?;
     /// assert_eq!(allocator.stats().reserved_bytes, 0);
@@ -112,7 +87,7 @@ impl<D: Driver> CachingAllocator<D> {
     ///
     /// ```
     /// # use tensorheap::device::{CachingAllocator, SimulatedDriver};
-    /// # let allocator = CachingAllocator::new(SimulatedDriver::default());
+    /// # let allocator = CachingAllocator::new(SimulatedDriver::new());
     /// allocator.set_limit(1 << 30)?;
     /// assert!(allocator.add_stream(0).allocate(2 << 30).is_err());
     /// # Ok::<(), tensorheap::Error>(())
@@ -126,7 +101,7 @@ impl<D: Driver> CachingAllocator<D> {
     ///
     /// ```
     /// # use tensorheap::device::{CachingAllocator, SimulatedDriver};
-    /// # let allocator = CachingAllocator::new(SimulatedDriver::default());
+    /// # let allocator = CachingAllocator::new(SimulatedDriver::new());
     /// let block = allocator.add_stream(0).allocate(1000)?;
     /// assert_eq!(allocator.stats().requested_bytes, 1000);
     /// # Ok::<(), tensorheap::Error>(())
@@ -139,7 +114,7 @@ impl<D: Driver> CachingAllocator<D> {
     ///
     /// ```
     /// # use tensorheap::device::{CachingAllocator, SimulatedDriver};
-    /// # let allocator = CachingAllocator::new(SimulatedDriver::default());
+    /// # let allocator = CachingAllocator::new(SimulatedDriver::new());
     /// drop(allocator.add_stream(0).allocate(1000)?);
     /// allocator.reset_peak();
     /// assert_eq!(allocator.stats().peak_requested_bytes, 0);
@@ -154,7 +129,7 @@ impl<D: Driver> CachingAllocator<D> {
     ///
     /// ```
     /// # use tensorheap::device::{CachingAllocator, SimulatedDriver};
-    /// # let allocator = CachingAllocator::new(SimulatedDriver::default());
+    /// # let allocator = CachingAllocator::new(SimulatedDriver::new());
     /// assert!(!allocator.snapshot().to_pickle().is_empty());
     /// ```
     pub fn snapshot(&self) -> Snapshot {
@@ -202,7 +177,7 @@ impl<D: Driver> fmt::Debug for CachingAllocator<D> {
 /// ```
 /// use tensorheap::device::{CachingAllocator, SimulatedDriver};
 ///
-/// let stream = CachingAllocator::new(SimulatedDriver::default()).add_stream(0);
+/// let stream = CachingAllocator::new(SimulatedDriver::new()).add_stream(0);
 /// let block = stream.allocate(100)?;
 /// drop(stream);
 /// assert_eq!(block.len(), 100);
@@ -223,7 +198,7 @@ impl<D: Driver> Stream<D> {
     ///
     /// ```
     /// # use tensorheap::device::{CachingAllocator, SimulatedDriver};
-    /// # let stream = CachingAllocator::new(SimulatedDriver::default()).add_stream(0);
+    /// # let stream = CachingAllocator::new(SimulatedDriver::new()).add_stream(0);
     /// assert_eq!(stream.allocate(1000)?.address() % 256, 0);
     /// assert!(stream.allocate(usize::MAX).is_err());
     /// # Ok::<(), tensorheap::Error>(())
@@ -241,7 +216,7 @@ impl<D: Driver> Stream<D> {
     ///
     /// ```
     /// # use tensorheap::device::{CachingAllocator, SimulatedDriver};
-    /// # let stream = CachingAllocator::new(SimulatedDriver::default()).add_stream(0);
+    /// # let stream = CachingAllocator::new(SimulatedDriver::new()).add_stream(0);
     /// assert_eq!(stream.allocator().stats().allocations, 0);
     /// ```
     pub fn allocator(&self) -> &CachingAllocator<D> {

@@ -26,7 +26,7 @@ pub enum Access {
 /// ```
 /// use tensorheap::device::{CachingAllocator, SimulatedDriver};
 ///
-/// let allocator = CachingAllocator::new(SimulatedDriver::default());
+/// let allocator = CachingAllocator::new(SimulatedDriver::new());
 /// let block = allocator.add_stream(0).allocate(1 << 20)?;
 /// std::thread::spawn(|| drop(block)).join().unwrap();
 /// assert_eq!(allocator.stats().allocated_bytes, 0);
@@ -48,7 +48,7 @@ impl<D: Driver> Block<D> {
     ///
     /// ```
     /// # use tensorheap::device::{CachingAllocator, SimulatedDriver};
-    /// # let stream = CachingAllocator::new(SimulatedDriver::default()).add_stream(0);
+    /// # let stream = CachingAllocator::new(SimulatedDriver::new()).add_stream(0);
     /// assert_ne!(stream.allocate(1)?.address(), 0);
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
@@ -60,7 +60,7 @@ impl<D: Driver> Block<D> {
     ///
     /// ```
     /// # use tensorheap::device::{CachingAllocator, SimulatedDriver};
-    /// # let stream = CachingAllocator::new(SimulatedDriver::default()).add_stream(0);
+    /// # let stream = CachingAllocator::new(SimulatedDriver::new()).add_stream(0);
     /// assert_eq!(stream.allocate(3)?.len(), 3);
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
@@ -72,7 +72,7 @@ impl<D: Driver> Block<D> {
     ///
     /// ```
     /// # use tensorheap::device::{CachingAllocator, SimulatedDriver};
-    /// # let stream = CachingAllocator::new(SimulatedDriver::default()).add_stream(0);
+    /// # let stream = CachingAllocator::new(SimulatedDriver::new()).add_stream(0);
     /// assert!(stream.allocate(0)?.is_empty());
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
@@ -97,7 +97,7 @@ impl<D: Driver> Block<D> {
     ///
     /// ```
     /// # use tensorheap::device::{Access, CachingAllocator, SimulatedDriver};
-    /// # let allocator = CachingAllocator::new(SimulatedDriver::default());
+    /// # let allocator = CachingAllocator::new(SimulatedDriver::new());
     /// let block = allocator.add_stream(0).allocate(4096)?;
     /// block.record_use(&allocator.add_stream(1), Access::Read)?;
     /// assert_eq!(allocator.stats().stream_waits, 1);
@@ -117,7 +117,7 @@ impl<D: Driver> Block<D> {
     ///
     /// ```
     /// # use tensorheap::device::{CachingAllocator, SimulatedDriver};
-    /// # let stream = CachingAllocator::new(SimulatedDriver::default()).add_stream(0);
+    /// # let stream = CachingAllocator::new(SimulatedDriver::new()).add_stream(0);
     /// assert_eq!(stream.allocate(8)?.allocator().stats().requested_bytes, 8);
     /// # Ok::<(), tensorheap::Error>(())
     /// ```

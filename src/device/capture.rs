@@ -16,7 +16,7 @@ impl<D: Driver> Stream<D> {
     ///
     /// ```
     /// # use tensorheap::device::{CachingAllocator, SimulatedDriver};
-    /// # let stream = CachingAllocator::new(SimulatedDriver::default()).add_stream(0);
+    /// # let stream = CachingAllocator::new(SimulatedDriver::new()).add_stream(0);
     /// let capture = stream.begin_capture()?;
     /// assert!(stream.begin_capture().is_err());
     /// # Ok::<(), tensorheap::Error>(())
@@ -36,7 +36,7 @@ impl<D: Driver> Stream<D> {
 /// ```
 /// use tensorheap::device::{CachingAllocator, SimulatedDriver};
 ///
-/// let stream = CachingAllocator::new(SimulatedDriver::default()).add_stream(0);
+/// let stream = CachingAllocator::new(SimulatedDriver::new()).add_stream(0);
 /// let capture = stream.begin_capture()?;
 /// let scratch = stream.allocate(4096)?.address();
 /// let graph = capture.finish();
@@ -55,7 +55,7 @@ impl<D: Driver> Capture<D> {
     ///
     /// ```
     /// # use tensorheap::device::{CachingAllocator, SimulatedDriver};
-    /// # let allocator = CachingAllocator::new(SimulatedDriver::default());
+    /// # let allocator = CachingAllocator::new(SimulatedDriver::new());
     /// let (main, side) = (allocator.add_stream(0), allocator.add_stream(1));
     /// main.begin_capture()?.join(&side)?;
     /// # Ok::<(), tensorheap::Error>(())
@@ -70,7 +70,7 @@ impl<D: Driver> Capture<D> {
     ///
     /// ```
     /// # use tensorheap::device::{CachingAllocator, SimulatedDriver};
-    /// # let stream = CachingAllocator::new(SimulatedDriver::default()).add_stream(0);
+    /// # let stream = CachingAllocator::new(SimulatedDriver::new()).add_stream(0);
     /// let graph = stream.begin_capture()?.finish();
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
@@ -91,7 +91,7 @@ impl<D: Driver> fmt::Debug for Capture<D> {
 /// ```
 /// use tensorheap::device::{CachingAllocator, SimulatedDriver};
 ///
-/// let allocator = CachingAllocator::new(SimulatedDriver::default());
+/// let allocator = CachingAllocator::new(SimulatedDriver::new());
 /// let stream = allocator.add_stream(0);
 /// let capture = stream.begin_capture()?;
 /// drop(stream.allocate(4096)?);
@@ -116,7 +116,7 @@ impl<D: Driver> GraphMemory<D> {
     ///
     /// ```
     /// # use tensorheap::device::{CachingAllocator, SimulatedDriver};
-    /// # let stream = CachingAllocator::new(SimulatedDriver::default()).add_stream(0);
+    /// # let stream = CachingAllocator::new(SimulatedDriver::new()).add_stream(0);
     /// let graph = stream.begin_capture()?.finish();
     /// graph.record_launch(&stream)?;
     /// # Ok::<(), tensorheap::Error>(())

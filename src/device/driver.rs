@@ -16,7 +16,7 @@ use crate::Result;
 /// ```
 /// use tensorheap::device::{Driver, SimulatedDriver};
 ///
-/// let driver = SimulatedDriver::default();
+/// let driver = SimulatedDriver::new();
 /// let bytes = driver.page_bytes().expect("it has virtual memory");
 /// let (address, page) = (driver.reserve_addresses(bytes)?, driver.create_page()?);
 /// driver.map(address, page)?;

@@ -7,7 +7,7 @@
 //! ```
 //! use tensorheap::device::{Access, CachingAllocator, SimulatedDriver};
 //!
-//! let allocator = CachingAllocator::new(SimulatedDriver::default());
+//! let allocator = CachingAllocator::new(SimulatedDriver::new());
 //! let (compute, copy) = (allocator.add_stream(0), allocator.add_stream(1));
 //!
 //! let block = compute.allocate(40 << 30)?;
@@ -26,14 +26,16 @@ mod capture;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod driver;
+mod options;
 mod simulated;
 mod snapshot;
 mod stats;
 
-pub use allocator::{CachingAllocator, DeviceOptions, Stream};
+pub use allocator::{CachingAllocator, Stream};
 pub use block::{Access, Block};
 pub use capture::{Capture, GraphMemory};
 pub use driver::Driver;
+pub use options::DeviceOptions;
 pub use simulated::{SimulatedDriver, SimulatedOptions, SimulatedStats};
 pub use snapshot::Snapshot;
 pub use stats::DeviceStats;

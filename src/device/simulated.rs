@@ -14,19 +14,15 @@ const ADDRESS_LIMIT: u64 = 1 << 53;
 /// ```
 /// use tensorheap::device::{Driver, SimulatedDriver, SimulatedOptions};
 ///
-/// let mut options = SimulatedOptions::default();
-/// options.capacity_bytes = 80 << 30;
-/// assert!(SimulatedDriver::new(options).allocate_segment(81 << 30).is_err());
+/// let options = SimulatedOptions::new().capacity_bytes(80 << 30);
+/// assert!(SimulatedDriver::with_options(options).allocate_segment(81 << 30).is_err());
 /// ```
 #[derive(Clone, Debug)]
-#[non_exhaustive]
+#[must_use]
 pub struct SimulatedOptions {
-    /// The device's memory. By default 4 TiB.
-    pub capacity_bytes: usize,
-    /// Its page size, a power of two, or `None` for no virtual memory. By default 2 MiB.
-    pub page_bytes: Option<usize>,
-    /// How many [ticks](SimulatedDriver::tick) queued work takes to finish. By default 1,000.
-    pub lag_ticks: u64,
+    capacity_bytes: usize,
+    page_bytes: Option<usize>,
+    lag_ticks: u64,
 }
 
 impl Default for SimulatedOptions {
@@ -36,12 +32,61 @@ impl Default for SimulatedOptions {
     }
 }
 
+impl SimulatedOptions {
+    /// The defaults: 4 TiB in pages of 2 MiB, and work that takes 1,000 ticks.
+    ///
+    /// ```
+    /// # use tensorheap::device::*;
+    /// let driver = SimulatedDriver::with_options(SimulatedOptions::new());
+    /// assert_eq!(driver.page_bytes(), Some(2 << 20));
+    /// ```
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The device's memory.
+    ///
+    /// ```
+    /// # use tensorheap::device::*;
+    /// let driver = SimulatedDriver::with_options(SimulatedOptions::new().capacity_bytes(1 << 30));
+    /// assert_eq!(driver.capacity_bytes(), Some(1 << 30));
+    /// ```
+    pub fn capacity_bytes(self, capacity_bytes: usize) -> Self {
+        Self { capacity_bytes, ..self }
+    }
+
+    /// Its page size, a power of two, or `None` for no virtual memory.
+    ///
+    /// ```
+    /// # use tensorheap::device::*;
+    /// let driver = SimulatedDriver::with_options(SimulatedOptions::new().page_bytes(None));
+    /// assert_eq!(driver.page_bytes(), None);
+    /// ```
+    pub fn page_bytes(self, bytes: impl Into<Option<usize>>) -> Self {
+        Self { page_bytes: bytes.into(), ..self }
+    }
+
+    /// How many [ticks](SimulatedDriver::tick) queued work takes to finish.
+    ///
+    /// ```
+    /// # use tensorheap::device::*;
+    /// let driver = SimulatedDriver::with_options(SimulatedOptions::new().lag_ticks(0));
+    /// let mut event = driver.create_event()?;
+    /// driver.record_event(&mut event, &0)?;
+    /// assert!(driver.is_complete(&event)?);
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    pub fn lag_ticks(self, lag_ticks: u64) -> Self {
+        Self { lag_ticks, ..self }
+    }
+}
+
 /// A [`SimulatedDriver`]'s own count of what was asked of it.
 ///
 /// ```
 /// use tensorheap::device::{Driver, SimulatedDriver};
 ///
-/// let driver = SimulatedDriver::default();
+/// let driver = SimulatedDriver::new();
 /// driver.free_segment(driver.allocate_segment(4096)?)?;
 /// assert_eq!((driver.stats().driver_calls, driver.stats().peak_reserved_bytes), (2, 4096));
 /// # Ok::<(), tensorheap::Error>(())
@@ -67,7 +112,7 @@ pub struct SimulatedStats {
 /// ```
 /// use tensorheap::device::{CachingAllocator, SimulatedDriver};
 ///
-/// let driver = SimulatedDriver::default();
+/// let driver = SimulatedDriver::new();
 /// let block = CachingAllocator::new(driver.clone()).add_stream(0).allocate(80 << 30)?;
 /// assert_eq!(driver.stats().reserved_bytes, 80 << 30);
 /// # Ok::<(), tensorheap::Error>(())
@@ -101,13 +146,22 @@ pub struct SimulatedEvent {
 }
 
 impl SimulatedDriver {
+    /// A device with the default options, on which nothing is allocated.
+    ///
+    /// ```
+    /// assert_eq!(tensorheap::device::SimulatedDriver::new().stats().reserved_bytes, 0);
+    /// ```
+    pub fn new() -> Self {
+        Self::with_options(SimulatedOptions::new())
+    }
+
     /// A device on which nothing is allocated.
     ///
     /// ```
     /// # use tensorheap::device::{SimulatedDriver, SimulatedOptions};
-    /// let driver = SimulatedDriver::new(SimulatedOptions::default());
+    /// let driver = SimulatedDriver::with_options(SimulatedOptions::new().capacity_bytes(1 << 30));
     /// ```
-    pub fn new(options: SimulatedOptions) -> Self {
+    pub fn with_options(options: SimulatedOptions) -> Self {
         Self { options, books: Arc::new(Mutex::new(Books::default())) }
     }
 
@@ -115,7 +169,7 @@ impl SimulatedDriver {
     ///
     /// ```
     /// # use tensorheap::device::{Driver, SimulatedDriver};
-    /// let driver = SimulatedDriver::default();
+    /// let driver = SimulatedDriver::new();
     /// let mut event = driver.create_event()?;
     /// driver.record_event(&mut event, &0)?;
     /// assert!(!driver.is_complete(&event)?);
@@ -132,7 +186,7 @@ impl SimulatedDriver {
     ///
     /// ```
     /// # use tensorheap::device::SimulatedDriver;
-    /// assert_eq!(SimulatedDriver::default().stats().driver_calls, 0);
+    /// assert_eq!(SimulatedDriver::new().stats().driver_calls, 0);
     /// ```
     pub fn stats(&self) -> SimulatedStats {
         self.books().stats
@@ -168,7 +222,7 @@ impl SimulatedDriver {
 
 impl Default for SimulatedDriver {
     fn default() -> Self {
-        Self::new(SimulatedOptions::default())
+        Self::new()
     }
 }
 

@@ -15,9 +15,8 @@ use crate::{Error, Result};
 /// ```
 /// use tensorheap::device::{CachingAllocator, DeviceOptions, SimulatedDriver};
 ///
-/// let mut options = DeviceOptions::default();
-/// options.history_entries = 100_000;
-/// let allocator = CachingAllocator::with_options(SimulatedDriver::default(), options);
+/// let options = DeviceOptions::new().history_entries(100_000);
+/// let allocator = CachingAllocator::with_options(SimulatedDriver::new(), options);
 /// let block = allocator.add_stream(0).allocate(1 << 30)?;
 /// # let folder = tempfile::tempdir()?;
 /// # let path = folder.path().join("memory.pickle");
@@ -101,7 +100,7 @@ impl Snapshot {
     ///
     /// ```
     /// # use tensorheap::device::{CachingAllocator, SimulatedDriver};
-    /// # let allocator = CachingAllocator::new(SimulatedDriver::default());
+    /// # let allocator = CachingAllocator::new(SimulatedDriver::new());
     /// assert!(allocator.snapshot().to_pickle().starts_with(b"\x80\x02"));
     /// ```
     pub fn to_pickle(&self) -> Vec<u8> {
@@ -125,7 +124,7 @@ impl Snapshot {
     ///
     /// ```
     /// # use tensorheap::device::{CachingAllocator, SimulatedDriver};
-    /// # let allocator = CachingAllocator::new(SimulatedDriver::default());
+    /// # let allocator = CachingAllocator::new(SimulatedDriver::new());
     /// let folder = tempfile::tempdir()?;
     /// allocator.snapshot().save(folder.path().join("memory.pickle"))?;
     /// # Ok::<(), tensorheap::Error>(())

@@ -8,7 +8,7 @@
 /// ```
 /// use tensorheap::device::{CachingAllocator, SimulatedDriver};
 ///
-/// let allocator = CachingAllocator::new(SimulatedDriver::default());
+/// let allocator = CachingAllocator::new(SimulatedDriver::new());
 /// let block = allocator.add_stream(0).allocate(1000)?;
 /// let stats = allocator.stats();
 /// assert_eq!((stats.requested_bytes, stats.allocated_bytes), (1000, 1024));

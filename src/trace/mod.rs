@@ -51,5 +51,5 @@ pub use operators::OpTrace;
 pub use plot::Plot;
 pub use record::Recorder;
 pub use rules::Rule;
-pub use simulate::{SimulateOptions, Simulation};
+pub use simulate::{Simulation, SimulationOptions};
 pub use text::{Bytes, Plain};

@@ -17,24 +17,70 @@ const MAX_CAPACITY: u64 = 16 << 40;
 /// How [`AllocTrace::simulate`] runs.
 ///
 /// ```
-/// use tensorheap::trace::{AllocTrace, SimulateOptions};
+/// use tensorheap::trace::{AllocTrace, SimulationOptions};
 ///
 /// let trace = AllocTrace::read("event,id,bytes\nalloc,0,5000000\n".as_bytes())?;
-/// let mut options = SimulateOptions::default();
-/// options.capacity_bytes = Some(4_000_000);
+/// let options = SimulationOptions::new().capacity_bytes(4_000_000);
 /// assert!(trace.simulate(&options).is_err());
 /// # Ok::<(), tensorheap::Error>(())
 /// ```
 #[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct SimulateOptions {
-    /// The device's memory. By default 4 TiB, and more than 16 TiB counts as that.
-    pub capacity_bytes: Option<u64>,
+#[must_use]
+pub struct SimulationOptions {
+    capacity_bytes: Option<u64>,
+    repeat: u64,
+    plain_segments: bool,
+}
+
+impl SimulationOptions {
+    /// The defaults: one run, on a device of 4 TiB that can map pages.
+    ///
+    /// ```
+    /// # use tensorheap::trace::{AllocTrace, SimulationOptions};
+    /// # let trace = AllocTrace::read("event,id,bytes\nstep,,\nalloc,0,5000000\nfree,0,\n".as_bytes())?;
+    /// assert_eq!(trace.simulate(&SimulationOptions::new())?.steps, 1);
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The device's memory. More than 16 TiB counts as that.
+    ///
+    /// ```
+    /// # use tensorheap::trace::{AllocTrace, SimulationOptions};
+    /// # let trace = AllocTrace::read("event,id,bytes\nstep,,\nalloc,0,5000000\nfree,0,\n".as_bytes())?;
+    /// assert!(trace.simulate(&SimulationOptions::new().capacity_bytes(80 << 30)).is_ok());
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    pub fn capacity_bytes(self, bytes: impl Into<Option<u64>>) -> Self {
+        Self { capacity_bytes: bytes.into(), ..self }
+    }
+
     /// How many more times the last step runs. What a step leaves live is freed in the next: where
     /// the trace's last step frees an older block of that size and stream, or else at its end.
-    pub repeat: u64,
-    /// Simulate a device that cannot map pages.
-    pub plain_segments: bool,
+    ///
+    /// ```
+    /// # use tensorheap::trace::{AllocTrace, SimulationOptions};
+    /// # let trace = AllocTrace::read("event,id,bytes\nstep,,\nalloc,0,5000000\nfree,0,\n".as_bytes())?;
+    /// assert_eq!(trace.simulate(&SimulationOptions::new().repeat(2))?.steps, 3);
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    pub fn repeat(self, repeat: u64) -> Self {
+        Self { repeat, ..self }
+    }
+
+    /// Whether to simulate a device that cannot map pages.
+    ///
+    /// ```
+    /// # use tensorheap::trace::{AllocTrace, SimulationOptions};
+    /// # let trace = AllocTrace::read("event,id,bytes\nstep,,\nalloc,0,5000000\nfree,0,\n".as_bytes())?;
+    /// assert_eq!(trace.simulate(&SimulationOptions::new().plain_segments(true))?.driver_calls, 1);
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    pub fn plain_segments(self, plain_segments: bool) -> Self {
+        Self { plain_segments, ..self }
+    }
 }
 
 /// What a trace cost on the simulated device, repeats included.
@@ -82,15 +128,14 @@ impl AllocTrace {
     /// 1,024 streams, or repeats are asked of a trace with no step.
     ///
     /// ```
-    /// # use tensorheap::trace::{AllocTrace, SimulateOptions};
+    /// # use tensorheap::trace::{AllocTrace, SimulationOptions};
     /// let trace = AllocTrace::read("event,id,bytes\nstep,,\nalloc,0,4096\nfree,0,\n".as_bytes())?;
-    /// let mut options = SimulateOptions::default();
-    /// options.repeat = 9;
+    /// let options = SimulationOptions::new().repeat(9);
     /// let report = trace.simulate(&options)?;
     /// assert_eq!((report.steps, report.last_driver_call_step), (10, 1));
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
-    pub fn simulate(&self, options: &SimulateOptions) -> Result<Simulation> {
+    pub fn simulate(&self, options: &SimulationOptions) -> Result<Simulation> {
         self.simulate_with(options, |_, _| ())
     }
 
@@ -111,7 +156,7 @@ impl AllocTrace {
     /// ```
     pub fn simulate_with(
         &self,
-        options: &SimulateOptions,
+        options: &SimulationOptions,
         mut observe: impl FnMut(u64, u64),
     ) -> Result<Simulation> {
         if self.streams() > MAX_STREAMS {
@@ -163,12 +208,15 @@ struct Run<'a> {
 }
 
 impl<'a> Run<'a> {
-    fn new(trace: &'a AllocTrace, options: &SimulateOptions, observe: &'a mut dyn FnMut(u64, u64)) -> Self {
-        let mut device = SimulatedOptions::default();
-        device.capacity_bytes =
-            options.capacity_bytes.map_or(device.capacity_bytes, |bytes| saturate(bytes.min(MAX_CAPACITY)));
-        device.page_bytes = device.page_bytes.filter(|_| !options.plain_segments);
-        let driver = SimulatedDriver::new(device);
+    fn new(trace: &'a AllocTrace, options: &SimulationOptions, observe: &'a mut dyn FnMut(u64, u64)) -> Self {
+        let mut device = SimulatedOptions::new();
+        if let Some(bytes) = options.capacity_bytes {
+            device = device.capacity_bytes(saturate(bytes.min(MAX_CAPACITY)));
+        }
+        if options.plain_segments {
+            device = device.page_bytes(None);
+        }
+        let driver = SimulatedDriver::with_options(device);
         let allocator = CachingAllocator::new(driver.clone());
         Self {
             trace,

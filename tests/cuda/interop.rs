@@ -27,10 +27,7 @@ fn a_device_has_one_allocator() {
     with_pages(|rig| {
         let ordinal = rig.cuda.context().ordinal();
         assert_eq!(Cuda::new(ordinal)?.default_stream(), rig.cuda.default_stream());
-        assert!(matches!(
-            Cuda::with_options(ordinal, DeviceOptions::default()),
-            Err(Error::InvalidArgument(_))
-        ));
+        assert!(matches!(Cuda::with_options(ordinal, DeviceOptions::new()), Err(Error::InvalidArgument(_))));
         assert!(matches!(Cuda::new(usize::MAX), Err(Error::Unavailable(_))));
 
         let theirs = CudaContext::new(ordinal)?.new_stream()?;

@@ -52,8 +52,7 @@ fn on_one(spec: Spec, test: &dyn Fn(&Rig<'_>) -> Result<()>) {
     static ONE_GPU: Mutex<()> = Mutex::new(());
     let _turn = is_real().then(|| ONE_GPU.lock().unwrap_or_else(PoisonError::into_inner));
     let gpu = (!is_real()).then(|| plug(spec));
-    let mut options = DeviceOptions::default();
-    options.plain_segments = is_real() && spec.granularity.is_none();
+    let options = DeviceOptions::new().plain_segments(is_real() && spec.granularity.is_none());
     let cuda = Cuda::with_options(gpu.as_ref().map_or(0, Gpu::ordinal), options).unwrap();
     let name = cuda.context().name().unwrap();
     assert_eq!(name != standin_cuda::DEVICE_NAME, is_real(), "the wrong driver answered, as {name:?}");

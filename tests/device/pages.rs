@@ -78,7 +78,7 @@ fn stale_views_are_unmapped_but_never_under_queued_work() {
 
 #[test]
 fn addresses_are_used_again_after_the_cache_is_emptied() {
-    let allocator = CachingAllocator::new(SimulatedDriver::default());
+    let allocator = CachingAllocator::new(SimulatedDriver::new());
     let stream = allocator.add_stream(0);
     let round = |_| {
         let (scratch, output) = (stream.allocate(8 << 30).unwrap(), stream.allocate(4 * MIB).unwrap());
@@ -102,7 +102,7 @@ fn small_blocks_do_not_cut_off_the_free_end_of_the_large_ones() {
 
 #[test]
 fn a_block_is_stitched_from_more_holes_than_a_search_usually_looks_at() {
-    let allocator = CachingAllocator::new(SimulatedDriver::default());
+    let allocator = CachingAllocator::new(SimulatedDriver::new());
     let stream = allocator.add_stream(0);
     let blocks: Vec<_> = (0..2000).map(|_| stream.allocate(2 * MIB).unwrap()).collect();
     let _kept: Vec<_> = blocks.into_iter().skip(1).step_by(2).collect();
@@ -114,7 +114,7 @@ fn a_block_is_stitched_from_more_holes_than_a_search_usually_looks_at() {
 
 #[test]
 fn the_smallest_hole_that_fits_is_taken_and_the_lowest_on_a_tie() {
-    let allocator = CachingAllocator::new(SimulatedDriver::default());
+    let allocator = CachingAllocator::new(SimulatedDriver::new());
     let stream = allocator.add_stream(0);
     let mut rng = fastrand::Rng::with_seed(1);
     // Close sizes, so that bins hold several, and many of each.

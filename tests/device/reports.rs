@@ -64,9 +64,8 @@ fn statistics_follow_a_block_through_its_life() {
 #[test]
 fn a_snapshot_holds_every_state_and_action() {
     for (name, plain_segments) in [("pages", false), ("segments", true)] {
-        let mut options = DeviceOptions::default();
-        (options.plain_segments, options.history_entries, options.ordinal) = (plain_segments, 1000, 1);
-        let allocator = CachingAllocator::with_options(SimulatedDriver::default(), options);
+        let options = DeviceOptions::new().plain_segments(plain_segments).history_entries(1000).ordinal(1);
+        let allocator = CachingAllocator::with_options(SimulatedDriver::new(), options);
         let (a, b) = (allocator.add_stream(0), allocator.add_stream(1));
         drop(a.allocate(3 << 30).unwrap());
         allocator.empty_cache().unwrap();

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use tensorheap::trace::{AllocTrace, SimulateOptions, Simulation};
+use tensorheap::trace::{AllocTrace, Simulation, SimulationOptions};
 
 fn trace(rows: &str) -> AllocTrace {
     AllocTrace::read(format!("event,id,bytes,stream\n{rows}").as_bytes()).unwrap()
@@ -13,8 +13,7 @@ pub fn simulate(
     capacity_bytes: Option<u64>,
     repeat: u64,
 ) -> tensorheap::Result<Simulation> {
-    let mut options = SimulateOptions::default();
-    (options.capacity_bytes, options.repeat) = (capacity_bytes, repeat);
+    let options = SimulationOptions::new().capacity_bytes(capacity_bytes).repeat(repeat);
     trace.simulate(&options)
 }
 

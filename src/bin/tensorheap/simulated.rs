@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use indicatif::HumanCount;
 use serde_json::json;
-use tensorheap::trace::{AllocTrace, Bytes, Event, SimulateOptions, Simulation};
+use tensorheap::trace::{AllocTrace, Bytes, Event, Simulation, SimulationOptions};
 use tensorheap::{Error, Result};
 
 use crate::Replay;
@@ -12,13 +12,13 @@ use crate::files::{self, Source};
 use crate::report::{self, counted, share};
 
 pub fn run(options: &Replay, source: &Source, trace: &AllocTrace, out: &mut dyn Write) -> Result<()> {
-    let mut settings = SimulateOptions::default();
-    settings.capacity_bytes = options.capacity.map(|Bytes(bytes)| bytes);
-    settings.repeat = options.repeat.unwrap_or(0).into();
+    let (capacity_bytes, repeat) =
+        (options.capacity.map(|Bytes(bytes)| bytes), options.repeat.unwrap_or(0).into());
+    let settings = SimulationOptions::new().capacity_bytes(capacity_bytes).repeat(repeat);
 
     let events = trace.events();
     let last_step = events.iter().rev().take_while(|&&event| event != Event::Step).count() + 1;
-    let total = events.len().saturating_add(last_step.saturating_mul(settings.repeat as usize));
+    let total = events.len().saturating_add(last_step.saturating_mul(repeat as usize));
     let mut progress = report::progress_to("simulating", total);
     let (mut done, mut reserved) = (0, Vec::new());
     let simulation = trace.simulate_with(&settings, |_, bytes| {
@@ -33,23 +33,20 @@ pub fn run(options: &Replay, source: &Source, trace: &AllocTrace, out: &mut dyn 
 
     if options.common.json {
         let mut object = json!(simulation);
-        report::extend(
-            &mut object,
-            json!({ "device": "simulated", "capacity_bytes": settings.capacity_bytes }),
-        );
+        report::extend(&mut object, json!({ "device": "simulated", "capacity_bytes": capacity_bytes }));
         report::json(out, &object)?;
     } else {
         report::introduce(out, source, trace)?;
-        print(out, &settings, &simulation)?;
+        print(out, capacity_bytes, repeat, &simulation)?;
     }
     if let Some(path) = &options.common.plot {
-        let title = source.title() + if settings.repeat > 0 { ", before the repeats" } else { "" };
+        let title = source.title() + if repeat > 0 { ", before the repeats" } else { "" };
         files::save_plot(path, &trace.plot(&title).curve("reserved", reserved.into_iter().enumerate()))?;
     }
     Ok(())
 }
 
-fn print(out: &mut dyn Write, settings: &SimulateOptions, run: &Simulation) -> io::Result<()> {
+fn print(out: &mut dyn Write, capacity_bytes: Option<u64>, repeat: u64, run: &Simulation) -> io::Result<()> {
     let size = |name: &str, bytes, note| [name.into(), Bytes(bytes).to_string(), note];
     let count = |name: &str, count, note| [name.into(), HumanCount(count).to_string(), note];
     let last_call = match (run.steps, run.last_driver_call_step) {
@@ -63,7 +60,7 @@ fn print(out: &mut dyn Write, settings: &SimulateOptions, run: &Simulation) -> i
         size("peak requested", run.peak_requested_bytes, String::new()),
         size("peak reserved", run.peak_reserved_bytes, format!("{used} of it used")),
     ];
-    rows.extend(settings.capacity_bytes.map(|bytes| size("capacity", bytes, String::new())));
+    rows.extend(capacity_bytes.map(|bytes| size("capacity", bytes, String::new())));
     rows.extend([
         size("moved", run.moved_bytes, format!("{moved} of the bytes allocated")),
         count("driver calls", run.driver_calls, last_call),
@@ -71,8 +68,8 @@ fn print(out: &mut dyn Write, settings: &SimulateOptions, run: &Simulation) -> i
     ]);
     report::table(out, "<><", &rows)?;
     writeln!(out, "\nThe real caching allocator ran, on a simulated device that only keeps books.")?;
-    if settings.repeat > 0 {
-        writeln!(out, "The figures include {} of the last step.", counted(settings.repeat, "repeat"))?;
+    if repeat > 0 {
+        writeln!(out, "The figures include {} of the last step.", counted(repeat, "repeat"))?;
     }
     Ok(())
 }

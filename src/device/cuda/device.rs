@@ -71,8 +71,7 @@ impl Cuda {
     /// ```
     /// # use tensorheap::device::{DeviceOptions, cuda::Cuda};
     /// # if !standin_cuda::load() { return Ok(()); }
-    /// let mut options = DeviceOptions::default();
-    /// options.limit_bytes = Some(1 << 30);
+    /// let options = DeviceOptions::new().limit_bytes(1 << 30);
     /// let cuda = Cuda::with_options(0, options)?;
     /// assert!(cuda.default_stream().alloc::<u8>(2 << 30).is_err());
     /// # Ok::<(), tensorheap::Error>(())
@@ -90,7 +89,7 @@ impl Cuda {
             return options.is_none().then_some(Self(device)).ok_or_else(taken);
         }
         let context = Context::open(ordinal)?;
-        let options = DeviceOptions { ordinal, ..options.unwrap_or_default() };
+        let options = options.unwrap_or_default().ordinal(ordinal);
         let allocator = CachingAllocator::with_options(CudaDriver::new(context.clone())?, options);
         let device = Arc::new(Device {
             default_lane: Lane::new(&allocator, context.0.default_stream()),
