@@ -185,10 +185,15 @@ pub struct OutOfMemory {
     pub limit: Option<usize>,
     /// Who holds how much of a shared budget.
     pub holders: Vec<(String, usize)>,
+    /// The place in a trace, where it was a trace's request.
+    pub place: Option<Box<str>>,
 }
 
 impl fmt::Display for OutOfMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(place) = &self.place {
+            write!(f, "{place}: ")?;
+        }
         write!(f, "out of memory: {} bytes requested", self.requested)?;
         let figures = [
             (self.live, "live"),

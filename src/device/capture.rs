@@ -101,6 +101,7 @@ impl<D: Driver> fmt::Debug for Capture<D> {
 /// assert_eq!(allocator.stats().allocated_bytes, 0);
 /// # Ok::<(), tensorheap::Error>(())
 /// ```
+#[must_use = "dropping it lets go of the graph's blocks"]
 pub struct GraphMemory<D: Driver> {
     allocator: CachingAllocator<D>,
     id: GraphId,

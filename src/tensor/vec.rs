@@ -127,6 +127,7 @@ impl<T: Element, A: Allocator> Tensor<T, A> {
     }
 }
 
+#[allow(clippy::result_large_err, reason = "as above")]
 impl<T: Element> Tensor<T, Global> {
     /// Takes over the block of std's vector, without copying. The alignment stays what it was.
     ///

@@ -1,7 +1,6 @@
 //! Replaying an allocation trace through the device allocator, on a device that only keeps books.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::fmt;
 
 use serde::Serialize;
 
@@ -21,7 +20,7 @@ const MAX_CAPACITY: u64 = 16 << 40;
 ///
 /// let trace = AllocTrace::read("event,id,bytes\nalloc,0,5000000\n".as_bytes())?;
 /// let options = SimulationOptions::new().capacity_bytes(4_000_000);
-/// assert!(trace.simulate(&options).is_err());
+/// assert!(matches!(trace.simulate(&options), Err(tensorheap::Error::OutOfMemory(_))));
 /// # Ok::<(), tensorheap::Error>(())
 /// ```
 #[derive(Clone, Debug, Default)]
@@ -124,8 +123,9 @@ impl AllocTrace {
     ///
     /// # Errors
     ///
-    /// If the capacity runs out: the error names the event and its line. Also if there are more than
-    /// 1,024 streams, or repeats are asked of a trace with no step.
+    /// [`Error::OutOfMemory`] if the capacity runs out, with the event and its line as its place.
+    /// [`Error::InvalidArgument`] if there are more than 1,024 streams,
+    /// or repeats are asked of a trace with no step.
     ///
     /// ```
     /// # use tensorheap::trace::{AllocTrace, SimulationOptions};
@@ -232,7 +232,7 @@ impl<'a> Run<'a> {
     }
 
     fn play(&mut self, index: usize, repeat: u64) -> Result<()> {
-        let stopped = |cause| Error::other(Stopped { index, line: self.trace.line(index), repeat, cause });
+        let stopped = |error| stopped(error, index, self.trace.line(index), repeat);
         match self.trace.events()[index] {
             Event::Alloc { block, bytes, stream } => {
                 let new = self.streams[usize::from(stream)].allocate(saturate(bytes)).map_err(stopped)?;
@@ -297,23 +297,12 @@ fn saturate(bytes: u64) -> usize {
     usize::try_from(bytes).unwrap_or(usize::MAX)
 }
 
-/// The event at which a simulation failed.
-#[derive(Debug)]
-struct Stopped {
-    index: usize,
-    line: u64,
-    repeat: u64,
-    cause: Error,
-}
-
-impl fmt::Display for Stopped {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "event {} (line {}", self.index + 1, self.line)?;
-        if self.repeat > 0 {
-            write!(f, ", repeat {}", self.repeat)?;
-        }
-        write!(f, "): {}", self.cause)
+/// Names the event at which memory ran out.
+#[cold]
+fn stopped(mut error: Error, index: usize, line: u64, repeat: u64) -> Error {
+    if let Error::OutOfMemory(report) = &mut error {
+        let repeat = if repeat > 0 { format!(", repeat {repeat}") } else { String::new() };
+        report.place = Some(format!("event {} (line {line}{repeat})", index + 1).into());
     }
+    error
 }
-
-impl std::error::Error for Stopped {}

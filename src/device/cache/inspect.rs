@@ -42,7 +42,7 @@ impl<D: Driver> Cache<D> {
             cached: Some(stats.cached_bytes),
             largest_free: Some(stats.largest_free_bytes),
             limit,
-            holders: Vec::new(),
+            ..OutOfMemory::default()
         })
     }
 
