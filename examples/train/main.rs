@@ -17,8 +17,7 @@ use clap::Parser;
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use model::{BLOCKS, CONTEXT, Model};
 use tensorheap::allocator_api2::alloc::Global;
-use tensorheap::arena::Budget;
-use tensorheap::policy::{Manager, ManagerStats, PoolOptions};
+use tensorheap::policy::{Manager, ManagerStats};
 
 #[global_allocator]
 static HEAP: counting::CountingHeap = counting::CountingHeap;
@@ -80,7 +79,7 @@ fn measure(
         }
     };
     // `Manager::new(limit_bytes)` would do, but its tensors bypass the global allocator and so our counter.
-    let manager = Manager::new_in(Budget::new(limit_bytes), PoolOptions::new(), Global);
+    let manager = Manager::new_in(limit_bytes, Global);
     let (model, counted_peak_bytes) = counting::peak_of(|| train(&manager, text, arguments, on_step));
     let seconds = start.elapsed().as_secs_f64();
     bar.abandon();

@@ -88,7 +88,7 @@ impl<A: Accumulator, M: Memory + Clone + Send + Sync + 'static> Aggregator<A, M>
     /// ```
     pub fn new_in(memory: M) -> Self {
         // With no idle bytes this pool only allocates: the memory underneath is what keeps pages warm.
-        Self::drawing_on(Pool::new_in(PoolOptions::new().max_bytes(0), memory), Arc::default())
+        Self::drawing_on(Pool::with_options_in(PoolOptions::new().max_bytes(0), memory), Arc::default())
     }
 }
 

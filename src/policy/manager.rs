@@ -75,29 +75,35 @@ impl Manager {
     /// assert_eq!(tensorheap::policy::Manager::new(1 << 30).stats().limit_bytes, 1 << 30);
     /// ```
     pub fn new(limit_bytes: usize) -> Self {
-        // The limit bounds the pool already.
-        Self::new_in(
-            Budget::new(limit_bytes),
-            PoolOptions::new().max_bytes(usize::MAX),
-            DefaultMemory::default(),
-        )
+        Self::new_in(limit_bytes, DefaultMemory::default())
     }
 }
 
 impl<M: Memory + Clone + Send + Sync + 'static> Manager<M> {
-    /// A manager of `memory`, such as a device's, under `budget`, which replaces any in the pool's options.
+    /// A manager of `memory`, such as a device's.
+    ///
+    /// ```
+    /// # use tensorheap::{allocator_api2::alloc::Global, policy::Manager};
+    /// assert!(Manager::new_in(1000, Global).pool().zeros::<u8>(&[1001]).is_err());
+    /// ```
+    pub fn new_in(limit_bytes: usize, memory: M) -> Self {
+        // The limit bounds the pool already.
+        Self::with_options_in(Budget::new(limit_bytes), PoolOptions::new().max_bytes(usize::MAX), memory)
+    }
+
+    /// A manager of `memory` under `budget`, which replaces any in the pool's options.
     ///
     /// ```
     /// # use tensorheap::{allocator_api2::alloc::Global, arena::Budget, policy::{Manager, PoolOptions}};
     /// let whole = Budget::new(1000);
-    /// let manager = Manager::new_in(whole.child(600), PoolOptions::new(), Global);
+    /// let manager = Manager::with_options_in(whole.child(600), PoolOptions::new(), Global);
     /// let _held = manager.pool().zeros::<u8>(&[500])?;
     /// assert_eq!(whole.free_bytes(), 500);
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
-    pub fn new_in(budget: Budget, pool: PoolOptions, memory: M) -> Self {
+    pub fn with_options_in(budget: Budget, pool: PoolOptions, memory: M) -> Self {
         // The pool registers first, and so goes before values that claim to cost nothing.
-        let pool = Pool::new_in(pool.budget(budget.clone()), memory);
+        let pool = Pool::with_options_in(pool.budget(budget.clone()), memory);
         let checkpoints = Checkpointer::with_budget(budget.clone());
         let (lazy_values, accumulators) = (Arc::new(Roster::new(budget.clone())), Arc::default());
         budget.register(&lazy_values);

@@ -5,7 +5,7 @@
 use tensorheap::arena::Budget;
 use tensorheap::device::cuda::Stream;
 use tensorheap::half::{bf16, f16};
-use tensorheap::policy::{Aggregator, Checkpointer, Manager, Pool, PoolOptions};
+use tensorheap::policy::{Aggregator, Checkpointer, Manager, Pool};
 use tensorheap::tensor::{Element, Tensor};
 use tensorheap::{Error, Result};
 
@@ -21,7 +21,7 @@ fn assert_all(tensor: &Tensor<f32, Stream>, value: f32) -> Result<()> {
 fn a_warm_pool_leaves_the_allocator_alone_and_zeroes_on_the_device() {
     on_device(|rig| {
         let [stream] = rig.streams();
-        let pool = Pool::new_in(PoolOptions::new(), stream);
+        let pool = Pool::new_in(stream);
         pool.get::<i64>(&[32])?.fill(-1)?;
         let allocations = rig.cuda.stats().allocations;
         assert_all(&*pool.zeros::<f32>(&[8, 8])?, 0.0)?;
@@ -35,7 +35,7 @@ fn a_warm_pool_leaves_the_allocator_alone_and_zeroes_on_the_device() {
 fn pooled_storage_is_reused_only_after_its_readers_on_other_streams() {
     on_device(|rig| {
         let [backward, optimiser] = rig.streams();
-        let pool = Pool::new_in(PoolOptions::new(), backward);
+        let pool = Pool::new_in(backward);
         let mut sum = Tensor::<f32, _>::try_zeros_in(&[100], optimiser.clone())?;
         for step in 1..=4 {
             let mut gradient = pool.get::<f32>(&[100])?;
@@ -52,7 +52,7 @@ fn pooled_storage_is_reused_only_after_its_readers_on_other_streams() {
 fn a_pool_does_not_hand_out_what_a_graph_uses() {
     with_pages(|rig| {
         let [stream] = rig.streams();
-        let pool = Pool::new_in(PoolOptions::new(), stream.clone());
+        let pool = Pool::new_in(stream.clone());
         drop(pool.get::<f32>(&[9])?);
         let (graph, ()) = stream.capture(|_| pool.get::<f32>(&[9])?.fill(1.0))?;
         let squatter = pool.zeros::<f32>(&[9])?;
@@ -65,7 +65,7 @@ fn a_pool_does_not_hand_out_what_a_graph_uses() {
 fn an_empty_pool_serves_a_capture() {
     with_pages(|rig| {
         let [stream] = rig.streams();
-        let pool = Pool::new_in(PoolOptions::new(), stream.clone());
+        let pool = Pool::new_in(stream.clone());
         let one = Tensor::try_full_in(&[9], 1.0f32, stream.clone())?;
         let (graph, sum) = stream.capture(|_| {
             let mut sum = pool.zeros::<f32>(&[9])?;
@@ -84,7 +84,7 @@ fn a_pool_gives_way_when_the_device_is_full() {
     on_device(|rig| {
         let [stream] = rig.streams();
         rig.cuda.set_limit(Some(BIG + 4 * MIB))?;
-        let pool = Pool::new_in(PoolOptions::new(), stream);
+        let pool = Pool::new_in(stream);
         drop(pool.get::<u8>(&[BIG])?);
         let _held = pool.get::<u8>(&[BIG - MIB])?;
         assert_eq!(pool.stats().pooled_bytes, 0);
@@ -167,7 +167,7 @@ fn a_manager_keeps_the_device_under_its_limit() {
     const LIMIT: usize = 5 * 512;
     on_device(|rig| {
         let [stream] = rig.streams();
-        let manager = Manager::new_in(Budget::new(LIMIT), PoolOptions::new(), stream);
+        let manager = Manager::new_in(LIMIT, stream);
         let (checkpoints, pool) = (manager.checkpoints(), manager.pool().clone());
         let full = move |value: f32| {
             let mut tensor = pool.get::<f32>(&[128])?;

@@ -86,7 +86,7 @@ fn a_value_in_use_stays_and_a_dropped_one_counts_no_more() -> Result<()> {
     let [cheap, dear] = [1.0, 9.0].map(|cost| manager.lazy(cost, || Ok(bytes(10))).unwrap());
     let in_use = cheap.get()?;
     dear.get()?;
-    manager.pool().get::<u8>(&[10])?.keep();
+    drop(manager.pool().get::<u8>(&[10])?.keep());
     assert!(cheap.is_computed() && !dear.is_computed());
     drop((in_use, cheap));
     assert_eq!((manager.stats().lazy_bytes, manager.stats().live_bytes), (0, 0));

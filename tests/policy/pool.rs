@@ -121,7 +121,7 @@ fn scalars_and_empty_tensors_work_and_overflow_is_an_error() -> Result<()> {
 #[test]
 fn a_warm_pool_calls_no_allocator() {
     for options in [PoolOptions::new(), PoolOptions::new().budget(Budget::new(1 << 20))] {
-        let pool = Pool::new_in(options, Global);
+        let pool = Pool::with_options_in(options, Global);
         let step = || {
             let tensors = [[8, 8], [4, 16], [3, 5]].map(|shape| pool.zeros::<f32>(&shape).unwrap());
             drop(tensors[0].transpose(0, 1));
@@ -148,7 +148,7 @@ fn storage_from_elsewhere_is_charged_or_refused() -> Result<()> {
 #[test]
 fn a_budgeted_memory_takes_idle_storage_back() -> Result<()> {
     let memory = Budgeted::new(TensorHeap, Budget::new(100));
-    let pool = Pool::new_in(PoolOptions::new(), memory.clone());
+    let pool = Pool::new_in(memory.clone());
     drop(pool.get::<u8>(&[80])?);
     Tensor::<u8, _>::try_zeros_in(&[80], memory)?;
     assert_eq!(pool.stats().pooled_bytes, 0);

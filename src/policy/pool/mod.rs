@@ -55,7 +55,7 @@ impl Pool {
     /// let pool = Pool::with_options(PoolOptions::new().max_per_size(50));
     /// ```
     pub fn with_options(options: PoolOptions) -> Self {
-        Self::new_in(options, DefaultMemory::default())
+        Self::with_options_in(options, DefaultMemory::default())
     }
 }
 
@@ -66,15 +66,25 @@ impl Default for Pool {
 }
 
 impl<M: Memory + Send + Sync + 'static> Pool<M> {
-    /// A pool in `memory`, such as a device's.
+    /// A pool in `memory`, such as a device's, with the default options.
     ///
     /// ```
-    /// # use tensorheap::{allocator_api2::alloc::Global, policy::{Pool, PoolOptions}};
-    /// let pool = Pool::new_in(PoolOptions::new(), Global);
+    /// # use tensorheap::{allocator_api2::alloc::Global, policy::Pool};
+    /// let pool = Pool::new_in(Global);
     /// assert_eq!(pool.zeros::<u8>(&[2])?.as_slice()?, [0, 0]);
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
-    pub fn new_in(options: PoolOptions, memory: M) -> Self {
+    pub fn new_in(memory: M) -> Self {
+        Self::with_options_in(PoolOptions::new(), memory)
+    }
+
+    /// A pool in `memory`.
+    ///
+    /// ```
+    /// # use tensorheap::{allocator_api2::alloc::Global, policy::{Pool, PoolOptions}};
+    /// let pool = Pool::with_options_in(PoolOptions::new().max_per_size(50), Global);
+    /// ```
+    pub fn with_options_in(options: PoolOptions, memory: M) -> Self {
         let PoolOptions { max_bytes, max_per_size, max_tensor_bytes, budget } = options;
         let shelf = Shelf::new(max_bytes, max_per_size);
         let shared = Arc::new(Shared { shelf, memory, budget, max_tensor_bytes });
@@ -312,6 +322,7 @@ impl<T: Element, M: Memory> Pooled<T, M> {
     /// assert_eq!(pool.stats().pooled_tensors, 0);
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
+    #[must_use = "dropping the result frees the storage instead of pooling it"]
     pub fn keep(mut self) -> Tensor<T, M> {
         self.tensor.take().expect("it is taken once")
     }
