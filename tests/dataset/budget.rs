@@ -11,7 +11,7 @@ use tensorheap::tensor::Tensor;
 use crate::support::*;
 
 fn under(budget: &Budget) -> DatasetOptions {
-    DatasetOptions::new().name("stars").budget(budget)
+    DatasetOptions::new().name("stars").budget(budget.clone())
 }
 
 #[test]

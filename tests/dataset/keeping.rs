@@ -127,7 +127,7 @@ fn absurd_weights_do_not_overflow() {
 fn threads_that_read_invalidate_and_preload_never_pass_the_limit() {
     for eviction in POLICIES {
         let budget = tensorheap::arena::Budget::new(30 * KIB);
-        let cache = room_for(20).budget(&budget).eviction(eviction).threads(2).build_fn(0..50, load);
+        let cache = room_for(20).budget(budget.clone()).eviction(eviction).threads(2).build_fn(0..50, load);
         let churn = |seed| {
             let mut rng = fastrand::Rng::with_seed(seed);
             for _ in 0..2000 {

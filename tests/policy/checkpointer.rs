@@ -24,7 +24,7 @@ fn values_of_any_dtype_are_read_back() -> Result<()> {
     assert_eq!(checkpoints.get("mask").ok(), Some(Tensor::full(&[2], true)));
     assert!(matches!(checkpoints.get::<i32>("x"), Err(Error::InvalidArgument(_))));
     assert!(checkpoints.get::<f32>("x")?.fill(0.0).is_err(), "a stored value can be changed");
-    assert_eq!((checkpoints.stats().checkpoints, checkpoints.stats().utilisation()), (2, 0.26));
+    assert_eq!((checkpoints.stats().checkpoints, checkpoints.stats().utilization()), (2, 0.26));
     assert!(checkpoints.remove("x") && !checkpoints.remove("x"));
     assert!(matches!(checkpoints.get::<f32>("x"), Err(Error::NotFound(_))));
     Ok(())
@@ -70,7 +70,7 @@ fn a_zero_budget_holds_only_empty_values() -> Result<()> {
     let checkpoints = Checkpointer::new(0);
     checkpoints.store("empty", bytes(0), 1.0)?;
     assert!(checkpoints.store("a", bytes(1), 1.0).is_err() && checkpoints.contains("empty"));
-    assert_eq!(checkpoints.stats().utilisation(), 0.0);
+    assert_eq!(checkpoints.stats().utilization(), 0.0);
     Ok(())
 }
 

@@ -62,7 +62,7 @@ fn a_dataset_cache_fills_the_free_room_and_gives_way_by_its_cost() -> Result<()>
     let (checkpoints, pool) = (manager.checkpoints(), manager.pool());
     checkpoints.compute("cheap", &[], 10.0, |_| Ok(bytes(10)))?;
     checkpoints.compute("dear", &[], 1000.0, |_| Ok(bytes(10)))?;
-    let options = DatasetOptions::new().name("images").budget(manager.budget()).cost_per_byte(5.0);
+    let options = DatasetOptions::new().name("images").budget(manager.budget().clone()).cost_per_byte(5.0);
     let cache = options.build_fn(0..20, |&id: &u8| Tensor::try_full(&[10], id));
     cache.preload().wait();
     let left = || (checkpoints.is_resident("cheap"), cache.stats().samples, checkpoints.is_resident("dear"));
@@ -84,10 +84,11 @@ fn a_dataset_cache_fills_the_free_room_and_gives_way_by_its_cost() -> Result<()>
 fn samples_loaded_into_the_pools_tensors_count_once_while_training_goes_on() -> Result<()> {
     let manager = Manager::new(200);
     let pool = manager.pool().clone();
-    let cache = DatasetOptions::new().budget(manager.budget()).threads(2).build_fn(0..50, move |&id: &u8| {
-        let mut sample = pool.get::<u8>(&[10])?;
-        sample.fill(id).map(|()| sample.keep())
-    });
+    let cache =
+        DatasetOptions::new().budget(manager.budget().clone()).threads(2).build_fn(0..50, move |&id: &u8| {
+            let mut sample = pool.get::<u8>(&[10])?;
+            sample.fill(id).map(|()| sample.keep())
+        });
     for _epoch in 0..3 {
         for (id, sample) in cache.prefetch(0..50).window(4) {
             let (sample, pool) = (sample?, manager.pool().clone());

@@ -79,10 +79,10 @@ impl CheckpointStats {
     /// Resident bytes over the limit, or zero if that is zero.
     ///
     /// ```
-    /// assert_eq!(tensorheap::policy::Checkpointer::new(0).stats().utilisation(), 0.0);
+    /// assert_eq!(tensorheap::policy::Checkpointer::new(0).stats().utilization(), 0.0);
     /// ```
-    #[doc(alias = "utilization")]
-    pub fn utilisation(&self) -> f64 {
+    #[doc(alias = "utilisation")]
+    pub fn utilization(&self) -> f64 {
         ratio(self.resident_bytes as f64, self.limit_bytes as f64)
     }
 }

@@ -121,14 +121,15 @@ impl DatasetOptions {
     /// ```
     /// # use tensorheap::{arena::Budget, policy::dataset::DatasetOptions};
     /// let budget = Budget::new(160);
-    /// let cache = DatasetOptions::new().budget(&budget).build_fn(0..10, |&id: &u8| Ok(vec![id; 16]));
+    /// let options = DatasetOptions::new().budget(budget.clone());
+    /// let cache = options.build_fn(0..10, |&id: &u8| Ok(vec![id; 16]));
     /// cache.preload().wait();
     /// let _activations = budget.charge(100)?;
     /// assert_eq!(cache.stats().samples, 3);
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
-    pub fn budget(mut self, budget: &Budget) -> Self {
-        self.budget = Some(budget.clone());
+    pub fn budget(mut self, budget: Budget) -> Self {
+        self.budget = Some(budget);
         self
     }
 
@@ -140,7 +141,8 @@ impl DatasetOptions {
     /// # use tensorheap::{arena::Budget, policy::dataset::DatasetOptions};
     /// let budget = Budget::new(32);
     /// let [remote, local] = [100.0, 1.0].map(|cost| {
-    ///     DatasetOptions::new().budget(&budget).cost_per_byte(cost).build_fn([0], |&id: &u8| Ok(vec![id; 16]))
+    ///     let options = DatasetOptions::new().budget(budget.clone()).cost_per_byte(cost);
+    ///     options.build_fn([0], |&id: &u8| Ok(vec![id; 16]))
     /// });
     /// remote.get(&0)?;
     /// local.get(&0)?;
