@@ -76,7 +76,7 @@ fn estimate(text: &str, reserve: bool) {
     let trace = OpTrace::read(text.as_bytes()).unwrap();
     let estimate = trace.estimate();
     black_box((estimate.live_at_peak(), estimate.changes().map(|change| change.change_bytes).max()));
-    black_box(reserve.then(|| estimate.reserved_bytes(|_, _| ()).unwrap()));
+    black_box(reserve.then(|| estimate.reserved_bytes().unwrap()));
 }
 
 fn main() {

@@ -126,13 +126,13 @@ fn exercise(trace: &OpTrace, budget_share: u8) {
     trace_text::check_plot(&estimate.plot("fuzz"));
     // The simulator's time grows with the pages.
     if peak < 1 << 30 {
-        assert!(estimate.reserved_bytes(|_, _| ()).unwrap() >= peak);
+        assert!(estimate.reserved_bytes().unwrap() >= peak);
     }
 
-    let whole = estimate.fit(peak, |_| ()).unwrap();
+    let whole = estimate.fit(peak).unwrap();
     assert_eq!((whole.peak_bytes, whole.compute_ratio), (peak, 1.0));
     let budget = (u128::from(peak) * u128::from(budget_share) / 256) as u64;
-    match estimate.fit(budget, |_| ()) {
+    match estimate.fit(budget) {
         Ok(fit) => assert!(fit.peak_bytes <= budget && (1.0..f64::INFINITY).contains(&fit.compute_ratio)),
         Err(shortfall) => assert!(shortfall.needed_bytes.is_none_or(|needed| needed > budget)),
     }

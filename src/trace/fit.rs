@@ -4,8 +4,9 @@ use std::fmt;
 
 use super::estimate::Estimate;
 use super::inspect::Operator;
-use super::remat;
 use super::text::{Bytes, Quoted};
+use super::{remat, saturate};
+use crate::{Error, OutOfMemory};
 
 /// What it costs to fit a budget. See [`Estimate::fit`].
 ///
@@ -13,11 +14,11 @@ use super::text::{Bytes, Quoted};
 /// let mut step = tensorheap::trace::TraceBuilder::new();
 /// let x = step.argument("x", &[1000], "u8");
 /// step.elementwise("relu", &[x]);
-/// let fit = step.finish()?.estimate().fit(2000, |_| ()).unwrap();
+/// let fit = step.finish()?.estimate().fit(2000)?;
 /// assert_eq!((fit.compute_ratio, fit.peak_bytes, fit.recomputations), (1.0, 2000, 0));
 /// # Ok::<(), tensorheap::Error>(())
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Fit {
     /// All compute, over the compute without a budget.
@@ -42,8 +43,12 @@ pub struct Fit {
 /// step.elementwise("relu", &[x]);
 /// let trace = step.finish()?;
 ///
-/// let shortfall = trace.estimate().fit(1500, |_| ()).unwrap_err();
+/// let shortfall = trace.estimate().fit(1500).unwrap_err();
 /// assert_eq!((shortfall.operator.unwrap().name(), shortfall.needed_bytes), ("relu", Some(2000)));
+/// assert_eq!(
+///     tensorheap::Error::from(shortfall).to_string(),
+///     "operator \"relu\" on line 2: out of memory: 2000 bytes requested, 1500 allowed",
+/// );
 /// # Ok::<(), tensorheap::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug)]
@@ -61,7 +66,9 @@ impl<'a> Estimate<'a> {
     /// Runs the step through the checkpointer, which evicts values to stay within the budget and
     /// recomputes them when they are needed. Arguments are never evicted.
     ///
-    /// `progress` is called with the number of operators done. It may start again from zero.
+    /// # Errors
+    ///
+    /// The [`Shortfall`], which `?` turns into an [`Error`].
     ///
     /// ```
     /// let mut step = tensorheap::trace::TraceBuilder::new();
@@ -78,25 +85,48 @@ impl<'a> Estimate<'a> {
     /// let trace = step.finish()?;
     ///
     /// let estimate = trace.estimate();
-    /// let fit = estimate.fit(estimate.peak_bytes() / 2, |_| ()).expect("half is enough");
+    /// let fit = estimate.fit(estimate.peak_bytes() / 2)?;
     /// assert!(fit.peak_bytes <= 9000 && fit.compute_ratio > 1.0 && fit.compute_ratio < 1.5);
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
-    pub fn fit(&self, budget_bytes: u64, mut progress: impl FnMut(usize)) -> Result<Fit, Shortfall<'a>> {
-        match remat::run(self.trace, self.device, budget_bytes, &mut progress) {
-            Ok(outcome) => Ok(Fit {
-                compute_ratio: outcome.compute_ratio,
-                peak_bytes: outcome.peak_bytes,
-                evictions: outcome.evicted,
-                recomputations: outcome.recomputed,
-                costs_from_bytes: outcome.costs_from_bytes,
-                resident_bytes: outcome.timeline,
-            }),
-            Err(remat::Shortfall { op, needed_bytes }) => {
-                let operator = (op < self.trace.len()).then(|| self.trace.operator(op));
-                Err(Shortfall { operator, needed_bytes, budget_bytes })
-            }
+    pub fn fit(&self, budget_bytes: u64) -> Result<Fit, Shortfall<'a>> {
+        self.fit_with(budget_bytes, |_| ())
+    }
+
+    /// Like [`fit`](Self::fit), and tells `progress` the number of operators done, which may start again
+    /// from zero.
+    ///
+    /// ```
+    /// # let mut step = tensorheap::trace::TraceBuilder::new();
+    /// step.argument("x", &[1000], "u8");
+    /// let mut done = 0;
+    /// step.finish()?.estimate().fit_with(1000, |operators| done = operators)?;
+    /// assert_eq!(done, 1);
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    pub fn fit_with(&self, budget_bytes: u64, mut progress: impl FnMut(usize)) -> Result<Fit, Shortfall<'a>> {
+        remat::run(self.trace, self.device, budget_bytes, &mut progress).map_err(|short| {
+            let operator = (short.op < self.trace.len()).then(|| self.trace.operator(short.op));
+            Shortfall { operator, needed_bytes: short.needed_bytes, budget_bytes }
+        })
+    }
+}
+
+impl Shortfall<'_> {
+    fn place(&self) -> String {
+        match self.operator {
+            Some(operator) => format!("operator {} on line {}", Quoted(operator.name()), operator.line()),
+            None => "keeping the results after the last operator".into(),
         }
+    }
+}
+
+/// [`Error::OutOfMemory`], unless it was recomputation that had no end.
+impl From<Shortfall<'_>> for Error {
+    fn from(shortfall: Shortfall<'_>) -> Self {
+        let Some(needed_bytes) = shortfall.needed_bytes else { return Self::other(shortfall.to_string()) };
+        let (limit, place) = (Some(saturate(shortfall.budget_bytes)), Some(shortfall.place().into()));
+        OutOfMemory { requested: saturate(needed_bytes), limit, place, ..OutOfMemory::default() }.into()
     }
 }
 
@@ -108,10 +138,7 @@ impl fmt::Display for Shortfall<'_> {
             Bytes(self.budget_bytes),
             self.budget_bytes
         )?;
-        match self.operator {
-            Some(operator) => write!(f, "operator {} on line {}", Quoted(operator.name()), operator.line())?,
-            None => f.write_str("keeping the results after the last operator")?,
-        }
+        f.write_str(&self.place())?;
         match self.needed_bytes {
             Some(bytes) => {
                 write!(f, " needs at least {} ({bytes} bytes), with all evicted that can be", Bytes(bytes))

@@ -53,3 +53,8 @@ pub use record::Recorder;
 pub use rules::Rule;
 pub use simulate::{Simulation, SimulationOptions};
 pub use text::{Bytes, Plain};
+
+/// A trace's size as the host's, which on 32 bits it may exceed.
+fn saturate(bytes: u64) -> usize {
+    usize::try_from(bytes).unwrap_or(usize::MAX)
+}

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeSet;
 
+use super::Fit;
 use super::operators::{Kind, Op, OpTrace};
 use crate::policy::remat::{Graph, Origin, Restore, ValueId};
 
@@ -14,21 +15,6 @@ const SMALL_ARGUMENT_DIVISOR: u64 = 1024;
 /// replays for each operator, plus [`SPARE_REPLAYS`].
 const REPLAYS_PER_OPERATOR: u64 = 16;
 const SPARE_REPLAYS: u64 = 1 << 20;
-
-/// What it costs to fit.
-#[derive(Clone, Debug, Default)]
-pub(super) struct Outcome {
-    /// All compute, over that of the trace as it stands.
-    pub compute_ratio: f64,
-    pub peak_bytes: u64,
-    /// Operators run again.
-    pub recomputed: u64,
-    pub evicted: u64,
-    /// Bytes touched stood in for some operator's cost.
-    pub costs_from_bytes: bool,
-    /// For each operator, the most that is resident once it, or a replay for it, has its outputs.
-    pub timeline: Vec<u64>,
-}
 
 /// Why it does not fit.
 #[derive(Clone, Copy, Debug)]
@@ -46,9 +32,9 @@ pub(super) fn run(
     device: u16,
     budget_bytes: u64,
     progress: &mut dyn FnMut(usize),
-) -> Result<Outcome, Shortfall> {
+) -> Result<Fit, Shortfall> {
     let (costs, costs_from_bytes) = costs(trace);
-    let mut best: Option<Result<Outcome, Shortfall>> = None;
+    let mut best: Option<Result<Fit, Shortfall>> = None;
     // When an argument is cleared or overwritten, either its old content is kept, or what was computed
     // from it can no longer be evicted. Which is better depends on the program, so each rule is tried.
     for keep_bytes in [0, budget_bytes / SMALL_ARGUMENT_DIVISOR, u64::MAX] {
@@ -61,10 +47,10 @@ pub(super) fn run(
             current: vec![None; trace.storages.len()],
             rule_mattered: false,
             extra_cost: 0.0,
-            outcome: Outcome { costs_from_bytes, ..Outcome::default() },
+            outcome: Fit { costs_from_bytes, ..Fit::default() },
         };
         let result = run.all(&costs, progress);
-        let unbeatable = result.as_ref().is_ok_and(|outcome| outcome.recomputed == 0);
+        let unbeatable = result.as_ref().is_ok_and(|outcome| outcome.recomputations == 0);
         let better = match (&result, &best) {
             (_, None) | (Ok(_), Some(Err(_))) => true,
             (Ok(new), Some(Ok(old))) => new.compute_ratio < old.compute_ratio,
@@ -120,13 +106,13 @@ struct Run<'a> {
     /// A larger `keep_bytes` would have made a difference.
     rule_mattered: bool,
     extra_cost: f64,
-    outcome: Outcome,
+    outcome: Fit,
 }
 
 impl Run<'_> {
-    fn all(&mut self, costs: &[f64], progress: &mut dyn FnMut(usize)) -> Result<Outcome, Shortfall> {
+    fn all(&mut self, costs: &[f64], progress: &mut dyn FnMut(usize)) -> Result<Fit, Shortfall> {
         for (index, op) in self.trace.ops.iter().enumerate() {
-            self.outcome.timeline.push(0);
+            self.outcome.resident_bytes.push(0);
             let step = match op.kind {
                 Kind::Argument | Kind::Compute => self.compute(op, costs[index]),
                 Kind::Del | Kind::Clear => self.free(op, index),
@@ -223,8 +209,8 @@ impl Run<'_> {
             self.note_level(self.graph.resident_bytes() + output_bytes);
             restore.done(&mut self.graph, |_| ());
             self.extra_cost += cost;
-            self.outcome.recomputed += 1;
-            if self.outcome.recomputed > SPARE_REPLAYS + REPLAYS_PER_OPERATOR * self.trace.len() as u64 {
+            self.outcome.recomputations += 1;
+            if self.outcome.recomputations > SPARE_REPLAYS + REPLAYS_PER_OPERATOR * self.trace.len() as u64 {
                 return Err(None);
             }
         }
@@ -239,7 +225,7 @@ impl Run<'_> {
             }
             let victim = self.graph.victim(|()| true).ok_or(Some(needed))?;
             self.graph.evict(victim.id);
-            self.outcome.evicted += 1;
+            self.outcome.evictions += 1;
         }
     }
 
@@ -251,7 +237,7 @@ impl Run<'_> {
     fn note_level(&mut self, bytes: u64) {
         debug_assert!(bytes <= self.budget_bytes);
         self.outcome.peak_bytes = self.outcome.peak_bytes.max(bytes);
-        if let Some(level) = self.outcome.timeline.last_mut() {
+        if let Some(level) = self.outcome.resident_bytes.last_mut() {
             *level = bytes.max(*level);
         }
     }

@@ -17,9 +17,25 @@ impl AllocTrace {
     /// Makes the trace's requests of an allocator, 64-byte aligned, writes every byte of every block,
     /// and returns the time that it took. Blocks that the trace leaves live are freed after that.
     ///
-    /// `after` is called with the index of each event once it is done. The memory is real, so check
-    /// [`peak_requested_bytes`](Self::peak_requested_bytes) first. If the allocator refuses a request,
-    /// everything is freed, and the last index that `after` saw is that of the event before.
+    /// The memory is real, so check [`peak_requested_bytes`](Self::peak_requested_bytes) first.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfMemory`] if the allocator refuses a request. Everything is freed then.
+    ///
+    /// ```
+    /// use tensorheap::TensorHeap;
+    /// use tensorheap::trace::AllocTrace;
+    ///
+    /// let trace = AllocTrace::read("event,id,bytes\nalloc,0,1000000\nfree,0,\n".as_bytes())?;
+    /// println!("it took {:?}", trace.replay(&TensorHeap)?);
+    /// # Ok::<(), tensorheap::Error>(())
+    /// ```
+    pub fn replay(&self, allocator: &impl GlobalAlloc) -> Result<Duration> {
+        self.replay_with(allocator, |_| ())
+    }
+
+    /// Like [`replay`](Self::replay), and tells `after` the index of each event once it is done.
     ///
     /// ```
     /// use tensorheap::TensorHeap;
@@ -27,12 +43,16 @@ impl AllocTrace {
     ///
     /// let trace = AllocTrace::read("event,id,bytes\nalloc,0,1000000\nfree,0,\n".as_bytes())?;
     /// let mut done = 0;
-    /// let time = trace.replay(&TensorHeap, |_| done += 1)?;
+    /// let time = trace.replay_with(&TensorHeap, |_| done += 1)?;
     /// println!("{done} events in {time:?}");
     /// # assert_eq!(done, 2);
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
-    pub fn replay(&self, allocator: &impl GlobalAlloc, mut after: impl FnMut(usize)) -> Result<Duration> {
+    pub fn replay_with(
+        &self,
+        allocator: &impl GlobalAlloc,
+        mut after: impl FnMut(usize),
+    ) -> Result<Duration> {
         let mut blocks = Blocks { allocator, live: vec![None; self.blocks()], trace: self };
         let start = Instant::now();
         for (index, &event) in self.events().iter().enumerate() {
@@ -79,7 +99,7 @@ impl<A: GlobalAlloc> Blocks<'_, A> {
     fn refusal(&self, bytes: u64) -> Error {
         let live = self.trace.allocations().filter(|&(block, _)| self.live[block as usize].is_some());
         let live = Some(live.map(|(_, bytes)| bytes as usize).sum());
-        OutOfMemory { requested: bytes.try_into().unwrap_or(usize::MAX), live, ..Default::default() }.into()
+        OutOfMemory { requested: super::saturate(bytes), live, ..Default::default() }.into()
     }
 }
 

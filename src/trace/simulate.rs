@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use serde::Serialize;
 
-use super::{AllocTrace, Event};
+use super::{AllocTrace, Event, saturate};
 use crate::device::{Access, Block, CachingAllocator, SimulatedDriver, SimulatedOptions, Stream};
 use crate::{Error, Result};
 
@@ -291,10 +291,6 @@ impl<'a> Run<'a> {
             ..self.report
         }
     }
-}
-
-fn saturate(bytes: u64) -> usize {
-    usize::try_from(bytes).unwrap_or(usize::MAX)
 }
 
 /// Names the event at which memory ran out.

@@ -78,7 +78,7 @@ fn a_trace_without_memory_has_no_peak() {
         let estimate = trace.estimate();
         assert_eq!((estimate.device(), estimate.peak_bytes()), ("cpu", 0));
         assert!(estimate.peak_operator().is_none() && estimate.live_at_peak().is_empty());
-        assert_eq!(estimate.fit(0, |_| ()).unwrap().compute_ratio, 1.0);
+        assert_eq!(estimate.fit(0).unwrap().compute_ratio, 1.0);
         assert!(!estimate.plot("empty").to_string().contains("NaN"));
     }
 }
@@ -112,7 +112,7 @@ fn a_value_changed_in_place_is_recomputed_with_its_change() {
     step.del(&[other]);
     step.op("read", &[changed], &[1]);
     step.cost_ns(0);
-    let fit = step.finish().unwrap().estimate().fit(250, |_| ()).unwrap();
+    let fit = step.finish().unwrap().estimate().fit(250).unwrap();
     assert_eq!((fit.recomputations, fit.compute_ratio, fit.costs_from_bytes), (2, 2.0, false));
 }
 

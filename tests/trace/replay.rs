@@ -40,7 +40,10 @@ unsafe impl GlobalAlloc for Watcher {
 fn every_byte_is_written_and_every_block_returned() {
     let watcher = Watcher { largest: usize::MAX, ..Watcher::default() };
     let mut live = Vec::new();
-    AllocTrace::read(TRACE.as_bytes()).unwrap().replay(&watcher, |_| live.push(watcher.live.get())).unwrap();
+    AllocTrace::read(TRACE.as_bytes())
+        .unwrap()
+        .replay_with(&watcher, |_| live.push(watcher.live.get()))
+        .unwrap();
     assert_eq!(live, [5000, 5000, 5000, 5033, 5033, 33, 9033]);
     assert_eq!((watcher.written.get(), watcher.live.get()), (14_033, 0));
 }
@@ -48,7 +51,7 @@ fn every_byte_is_written_and_every_block_returned() {
 #[test]
 fn a_refused_request_is_an_error_and_leaks_nothing() {
     let watcher = Watcher { largest: 8000, ..Watcher::default() };
-    let result = AllocTrace::read(TRACE.as_bytes()).unwrap().replay(&watcher, |_| ());
+    let result = AllocTrace::read(TRACE.as_bytes()).unwrap().replay(&watcher);
     let Err(Error::OutOfMemory(report)) = result else { panic!("{result:?}") };
     assert_eq!((report.requested, report.live, watcher.live.get()), (9000, Some(33), 0));
 }

@@ -119,7 +119,7 @@ fn replay(
     let mut samples = Vec::from_iter(start_resident_bytes.filter(|_| options.sample).map(|bytes| (0, bytes)));
     let (mut done, mut unsampled_bytes) = (0, 0);
 
-    let time = trace.replay(allocator, |event| {
+    let time = trace.replay_with(allocator, |event| {
         done = event + 1;
         if options.progress && event.is_multiple_of(progress_stride) {
             let _ = report::json(out, &Message::Reached(event)).and_then(|()| out.flush());

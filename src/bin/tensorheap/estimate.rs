@@ -114,7 +114,7 @@ pub fn run(options: &Options, out: &mut dyn Write) -> Result<()> {
 
     let mut reserved = Vec::new();
     let mut progress = report::progress_to("reserving", trace.len());
-    let reserved_bytes = estimate.reserved_bytes(|operator, bytes| {
+    let reserved_bytes = estimate.reserved_bytes_with(|operator, bytes| {
         progress(operator);
         if options.common.plot.is_some() && reserved.last().is_none_or(|&(_, last)| last != bytes) {
             reserved.push((operator, bytes));
@@ -126,7 +126,7 @@ pub fn run(options: &Options, out: &mut dyn Write) -> Result<()> {
         .ok();
     let budget = options.budget.map(|budget| {
         let bytes = budget.bytes(estimate.peak_bytes());
-        (bytes, estimate.fit(bytes, report::progress_to("fitting the budget", trace.len())))
+        (bytes, estimate.fit_with(bytes, report::progress_to("fitting the budget", trace.len())))
     });
     let findings = Findings {
         trace: &trace,

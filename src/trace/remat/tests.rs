@@ -26,7 +26,7 @@ fn parse(program: &str) -> OpTrace {
     OpTrace::read(program.split(';').map(line).collect::<String>().as_bytes()).unwrap()
 }
 
-fn fit(trace: &OpTrace, budget_bytes: u64) -> Result<Outcome, Shortfall> {
+fn fit(trace: &OpTrace, budget_bytes: u64) -> Result<Fit, Shortfall> {
     run(trace, 0, budget_bytes, &mut |_| {})
 }
 
@@ -41,8 +41,8 @@ fn plain_peak(trace: &OpTrace) -> u64 {
 fn an_evicted_value_is_recomputed_through_its_view() {
     let trace = parse("argument > x:10; f x > a:100; view a > v=a; del a; g x > b:100; del b; h v > c:10");
     let outcome = fit(&trace, 120).unwrap();
-    assert_eq!((outcome.evicted, outcome.recomputed, outcome.peak_bytes), (1, 1, 120));
-    assert_eq!(outcome.timeline, [10, 110, 110, 110, 110, 10, 120]);
+    assert_eq!((outcome.evictions, outcome.recomputations, outcome.peak_bytes), (1, 1, 120));
+    assert_eq!(outcome.resident_bytes, [10, 110, 110, 110, 110, 10, 120]);
     assert!(outcome.costs_from_bytes);
     assert_eq!(outcome.compute_ratio, 1.0 + 110.0 / (110.0 + 110.0 + 11.0));
 }
@@ -62,7 +62,7 @@ fn results_must_be_resident_at_the_end() {
 #[test]
 fn a_value_changed_in_place_replays_the_change_too() {
     let trace = parse("argument > x:10; f x > a:100; relu_ a > r=a; g x > b:200; del b; h a > c:10");
-    assert_eq!(fit(&trace, 210).unwrap().recomputed, 2);
+    assert_eq!(fit(&trace, 210).unwrap().recomputations, 2);
 }
 
 #[test]
@@ -70,16 +70,16 @@ fn an_overwritten_argument_is_not_used_to_recompute() {
     // `a` can come back only from a copy of the old `x`, which takes room.
     let trace = parse("argument > x:50; f x > a:100; add_ x > y=x; g y > b:100; del b; h a > c:1");
     assert!(fit(&trace, 199).is_err());
-    assert_eq!(fit(&trace, 201).unwrap().recomputed, 1);
-    assert_eq!(fit(&trace, 250).unwrap().recomputed, 0);
+    assert_eq!(fit(&trace, 201).unwrap().recomputations, 1);
+    assert_eq!(fit(&trace, 250).unwrap().recomputations, 0);
 }
 
 #[test]
 fn a_cleared_argument_takes_room_only_if_recomputation_needs_it() {
     let trace = parse("argument > x:50; f x > a:100; del x; clear x; g > b:100; del b; h a > c:1");
     assert!(fit(&trace, 149).is_err());
-    assert_eq!(fit(&trace, 151).unwrap().recomputed, 1);
-    assert_eq!(fit(&trace, 200).unwrap().recomputed, 0);
+    assert_eq!(fit(&trace, 151).unwrap().recomputations, 1);
+    assert_eq!(fit(&trace, 200).unwrap().recomputations, 0);
 }
 
 #[test]
@@ -108,7 +108,7 @@ fn random_programs_fit_their_own_peak_for_free_and_never_exceed_a_budget() {
         let whole = fit(&trace, peak).unwrap();
         assert_eq!((whole.peak_bytes, whole.compute_ratio), (peak, 1.0), "{program}");
         if let Ok(outcome) = fit(&trace, peak * 9 / 10) {
-            assert!(outcome.peak_bytes <= peak * 9 / 10 && outcome.evicted > 0, "{program}");
+            assert!(outcome.peak_bytes <= peak * 9 / 10 && outcome.evictions > 0, "{program}");
             squeezed += 1;
         }
     }
