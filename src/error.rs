@@ -87,6 +87,20 @@ impl Error {
     pub fn other(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
         Self::Other(error.into().into())
     }
+
+    /// Names the file in a format or I/O error that names none yet.
+    ///
+    /// ```
+    /// let error = tensorheap::Error::from(std::io::Error::other("the disk is away"));
+    /// assert_eq!(error.in_file("cat.png").to_string(), "cat.png: the disk is away");
+    /// ```
+    #[must_use]
+    pub fn in_file(mut self, file: impl Into<PathBuf>) -> Self {
+        if let Self::Format { path, .. } | Self::Io { path, .. } = &mut self {
+            path.get_or_insert_with(|| file.into());
+        }
+        self
+    }
 }
 
 // Which of these are used depends on the features.
@@ -94,14 +108,6 @@ impl Error {
 impl Error {
     pub(crate) fn format(line: Option<u64>, cause: impl Into<String>) -> Self {
         Self::Format { path: None, line, cause: cause.into() }
-    }
-
-    /// Names the file in a format or I/O error that names none yet.
-    pub(crate) fn in_file(mut self, file: impl Into<PathBuf>) -> Self {
-        if let Self::Format { path, .. } | Self::Io { path, .. } = &mut self {
-            path.get_or_insert_with(|| file.into());
-        }
-        self
     }
 
     /// The error for a payload of [`std::panic::catch_unwind`].

@@ -4,14 +4,14 @@ use std::alloc::{GlobalAlloc, Layout};
 use std::cell::Cell;
 use std::fmt;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Mutex, PoisonError};
 
 use allocator_api2::alloc::{AllocError, Allocator};
 use hashbrown::HashMap;
 
 use super::allocations::{AllocTrace, Rows};
 use super::input::{self, Cause};
+use crate::sync::atomic::{AtomicUsize, Ordering};
+use crate::sync::{Mutex, lock};
 use crate::{Error, Result};
 
 /// The minimum size while nothing is being recorded. No block is this large.
@@ -103,7 +103,7 @@ impl<A> Recorder<A> {
         if LOGGING.replace(true) {
             return None;
         }
-        let result = action(&mut self.log.lock().unwrap_or_else(PoisonError::into_inner));
+        let result = action(&mut lock(&self.log));
         LOGGING.set(false);
         Some(result)
     }

@@ -40,7 +40,7 @@ impl Source {
             };
             read(&mut progress("reading", len).wrap_read(text))
         };
-        attempt().map_err(|error| in_file(error, self.path()))
+        attempt().map_err(|error| error.in_file(self.path()))
     }
 
     /// The name without its folder.
@@ -97,12 +97,5 @@ pub fn plot_path(path: PathBuf) -> Result<PathBuf, &'static str> {
 }
 
 pub fn save_plot(path: &Path, plot: &Plot) -> Result<()> {
-    fs::write(path, plot.to_string()).map_err(|error| in_file(error.into(), path))
-}
-
-fn in_file(mut error: Error, file: &Path) -> Error {
-    if let Error::Format { path, .. } | Error::Io { path, .. } = &mut error {
-        *path = Some(file.into());
-    }
-    error
+    fs::write(path, plot.to_string()).map_err(|error| Error::from(error).in_file(path))
 }
