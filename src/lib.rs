@@ -28,6 +28,8 @@ mod error;
 mod heap;
 #[cfg(all(target_os = "linux", target_pointer_width = "64"))]
 mod os;
+#[cfg(feature = "trace")]
+mod size;
 mod sync;
 
 #[cfg(feature = "arena")]

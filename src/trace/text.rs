@@ -3,7 +3,7 @@
 use std::fmt::{self, Write};
 use std::str::FromStr;
 
-use crate::Error;
+use crate::{Error, size};
 
 const BINARY_UNITS: [&str; 7] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
 
@@ -39,34 +39,10 @@ impl FromStr for Bytes {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        parse_size(text).map(Self).ok_or_else(|| {
+        size::parse(text).map(Self).ok_or_else(|| {
             Error::InvalidArgument(format!("{} is not a size such as 4096, 512MiB or 80GB", Quoted(text)))
         })
     }
-}
-
-fn parse_size(text: &str) -> Option<u64> {
-    let text = text.trim().replace('_', "").to_ascii_lowercase();
-    let (number, unit) = text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(text.len()));
-    let scale = match unit {
-        "" | "b" => 1,
-        _ => {
-            let power = "kmgtp".find(unit.get(..1)?)? as u32 + 1;
-            match &unit[1..] {
-                "" | "i" | "ib" => 1024u128.pow(power),
-                "b" => 1000u128.pow(power),
-                _ => return None,
-            }
-        }
-    };
-    let number = number.trim_end();
-    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-    if scale == 1 && !fraction.is_empty() {
-        return None;
-    }
-    let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
-    let divisor = 10u128.checked_pow(fraction.len().try_into().ok()?)?;
-    (digits.checked_mul(scale)? / divisor).try_into().ok()
 }
 
 /// Text from a trace, printed so that it cannot steer a terminal or reorder the text around it.
