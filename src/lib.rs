@@ -19,6 +19,19 @@
 //! | `policy` | a pool, a checkpointer, lazy values, an aggregator and a dataset cache | `policy`, the default |
 //! | `trace` | recording and replaying allocations, and estimating a step's memory | `trace` |
 //!
+//! # Names
+//!
+//! | form | means |
+//! |---|---|
+//! | `try_…` | returns an [`Error`] where the plain form panics. A call with no such twin returns its errors. |
+//! | `…_in` | takes the memory, last, where the plain form uses the default one |
+//! | `…Options`, [`Settings`] | start from `new()` or [`settings()`], and change by chained calls |
+//! | `stats()` | the figures now, in a struct that may gain fields |
+//! | `limit_bytes` | a request beyond it fails with [`Error::OutOfMemory`] |
+//! | `max_bytes` | bounds what is kept for reuse, and never makes a request fail |
+//!
+//! What this documentation does not show is not part of the API, such as the methods behind the sealed traits.
+//!
 //! The manual is in the `docs` folder of the package.
 
 #![warn(missing_docs)]
@@ -71,6 +84,7 @@ mod manual {
         coming_from: "../docs/coming-from.md",
         cuda: "../docs/cuda.md",
         datasets: "../docs/datasets.md",
+        device_allocator: "../docs/device-allocator.md",
         estimating: "../docs/estimating.md",
         getting_started: "../docs/getting-started.md",
         replay: "../docs/replay.md",
