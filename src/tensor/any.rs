@@ -172,6 +172,7 @@ impl<M: Memory> AnyTensor<M> {
     }
 
     #[inline]
+    #[cfg(feature = "policy")]
     pub(crate) fn storage(&self) -> &Storage<M> {
         &self.storage
     }
