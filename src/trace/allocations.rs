@@ -6,6 +6,7 @@ use std::path::Path;
 use hashbrown::HashMap;
 
 use super::csv;
+use super::example::example;
 use super::input::{self, Cause};
 use crate::Result;
 
@@ -107,31 +108,37 @@ impl AllocTrace {
     }
 
     /// The events, in order.
+    #[doc = example!(allocations: "assert_eq!(trace.events()[0], Event::Step);")]
     pub fn events(&self) -> &[Event] {
         &self.events
     }
 
     /// How many blocks are allocated.
+    #[doc = example!(allocations: "assert_eq!(trace.blocks(), 2);")]
     pub fn blocks(&self) -> usize {
         self.ids.len()
     }
 
     /// How many streams appear.
+    #[doc = example!(allocations: "assert_eq!(trace.streams(), 1);")]
     pub fn streams(&self) -> usize {
         self.streams.len()
     }
 
     /// How many steps are marked.
+    #[doc = example!(allocations: "assert_eq!(trace.steps(), 1);")]
     pub fn steps(&self) -> usize {
         self.steps
     }
 
     /// The sum of all requests.
+    #[doc = example!(allocations: "assert_eq!(trace.allocated_bytes(), 150);")]
     pub fn allocated_bytes(&self) -> u64 {
         self.allocated_bytes
     }
 
     /// The most that is live at once.
+    #[doc = example!(allocations: "assert_eq!(trace.peak_requested_bytes(), 100);")]
     pub fn peak_requested_bytes(&self) -> u64 {
         self.peak_bytes
     }
@@ -149,6 +156,7 @@ impl AllocTrace {
     /// # Panics
     ///
     /// If there is no such event.
+    #[doc = example!(allocations: "assert_eq!(trace.line(0), 2);")]
     pub fn line(&self, event: usize) -> u64 {
         self.lines[event].into()
     }

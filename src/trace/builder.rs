@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::{array, fmt};
 
 use super::dtype::Dtype;
+use super::example::example;
 use super::input::{self, Cause};
 use super::operators::{Kind, OpTrace, Output, device_name};
 use super::text::Quoted;
@@ -84,6 +85,7 @@ impl Default for TraceBuilder {
 
 impl TraceBuilder {
     /// An empty step, with its arguments on the `cpu`.
+    #[doc = example!(step: "assert_eq!(step.finish()?.len(), 1);")]
     pub fn new() -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
@@ -91,21 +93,29 @@ impl TraceBuilder {
     }
 
     /// The trace, or the first mistake. Its line is the place of the operator, counted from 1.
+    #[doc = example!(step: "step.reshape(x, &[7]);", "assert!(step.finish().is_err());")]
     pub fn finish(self) -> Result<OpTrace> {
         self.mistake.map_or(Ok(self.trace), Err)
     }
 
     /// A tensor's dimensions. There are none if the call that made it was a mistake, or came after one.
+    #[doc = example!(step: "assert_eq!(step.shape(x), [2, 3]);")]
     pub fn shape(&self, x: Symbol) -> &[u64] {
         self.view_of(x).map_or(&[], |view| &view.shape)
     }
 
     /// Puts later arguments, and the outputs of operators without inputs, on this device.
+    #[doc = example!(step:
+        "step.device(\"cuda\");",
+        "step.argument(\"w\", &[100], \"u8\");",
+        "assert_eq!(step.finish()?.estimate().device(), \"cuda:0\");"
+    )]
     pub fn device(&mut self, device: &str) {
         self.device = device.into();
     }
 
     /// Says how long the last operator runs.
+    #[doc = example!(step: "step.elementwise(\"relu\", &[x]);", "step.cost_ns(900);")]
     pub fn cost_ns(&mut self, cost_ns: u64) {
         if let Some(op) = self.trace.ops.last_mut() {
             op.cost_ns = Some(cost_ns);
@@ -113,6 +123,7 @@ impl TraceBuilder {
     }
 
     /// A contiguous tensor from the caller, who holds it until [`clear`](Self::clear).
+    #[doc = example!(step: "assert_eq!(step.finish()?.estimate().peak_bytes(), 24);")]
     pub fn argument(&mut self, name: &str, shape: &[u64], dtype: &str) -> Symbol {
         let place = Place::On(self.device.clone());
         let made = Dtype::parse(dtype).map(|dtype| Made {
@@ -126,17 +137,31 @@ impl TraceBuilder {
     }
 
     /// Drops these names. A storage is freed with its last name, unless the caller holds it.
+    #[doc = example!(step:
+        "let y = step.elementwise(\"relu\", &[x]);",
+        "step.del(&[x, y]);",
+        "assert_eq!(step.finish()?.estimate().final_bytes(), 24);"
+    )]
     pub fn del(&mut self, tensors: &[Symbol]) {
         self.add("del", tensors, Ok([]));
     }
 
     /// The caller lets go of these arguments.
+    #[doc = example!(step:
+        "step.del(&[x]);",
+        "step.clear(&[x]);",
+        "assert_eq!(step.finish()?.estimate().final_bytes(), 0);"
+    )]
     #[doc(alias = "clear_mutable_collection")]
     pub fn clear(&mut self, arguments: &[Symbol]) {
         self.add("clear", arguments, Ok([]));
     }
 
     /// An operator with one new, contiguous output, of its first input's type and on its device.
+    #[doc = example!(step:
+        "step.op(\"sum\", &[x], &[2]);",
+        "assert_eq!(step.finish()?.estimate().peak_bytes(), 24 + 8);"
+    )]
     pub fn op(&mut self, name: &str, inputs: &[Symbol], shape: &[u64]) -> Symbol {
         self.one(name, inputs, self.fresh(inputs, View::contiguous(shape)))
     }
@@ -168,6 +193,11 @@ impl TraceBuilder {
     }
 
     /// An operator whose output has its inputs' broadcast shape, and the first one's type and memory order.
+    #[doc = example!(step:
+        "let column = step.argument(\"column\", &[2, 1], \"f32\");",
+        "let y = step.elementwise(\"add\", &[column, x]);",
+        "assert_eq!(step.shape(y), [2, 3]);"
+    )]
     pub fn elementwise(&mut self, name: &str, inputs: &[Symbol]) -> Symbol {
         let shapes = || inputs.iter().map(|&x| self.shape(x));
         let made = view::broadcast(shapes())
@@ -181,6 +211,10 @@ impl TraceBuilder {
     }
 
     /// An operator that writes to `target` and returns it under a new name, reading `others` too.
+    #[doc = example!(step:
+        "step.in_place(\"relu_\", x, &[]);",
+        "assert_eq!(step.finish()?.estimate().peak_bytes(), 24);"
+    )]
     pub fn in_place(&mut self, name: &str, target: Symbol, others: &[Symbol]) -> Symbol {
         let place = Place::Shared { base: target.tensor, mutates: true };
         let made = self.shared(target, |view| Ok(view.clone())).map(|made| Made { place, ..made });
@@ -188,6 +222,10 @@ impl TraceBuilder {
     }
 
     /// An operator that returns its input under a new name, such as `detach`.
+    #[doc = example!(step:
+        "step.alias(\"detach\", x);",
+        "assert_eq!(step.finish()?.estimate().peak_bytes(), 24);"
+    )]
     pub fn alias(&mut self, name: &str, x: Symbol) -> Symbol {
         self.one(name, &[x], self.shared(x, |view| Ok(view.clone())))
     }
@@ -208,6 +246,7 @@ impl TraceBuilder {
     }
 
     /// A view with two dimensions swapped.
+    #[doc = example!(step: "let y = step.transpose(x, 0, 1);", "assert_eq!(step.shape(y), [3, 2]);")]
     pub fn transpose(&mut self, x: Symbol, a: usize, b: usize) -> Symbol {
         let made = self.shared(x, |view| {
             let mut order: Vec<_> = (0..view.shape.len()).collect();
@@ -218,18 +257,24 @@ impl TraceBuilder {
     }
 
     /// A view with the dimensions in this order.
+    #[doc = example!(step: "let y = step.permute(x, &[1, 0]);", "assert_eq!(step.shape(y), [3, 2]);")]
     pub fn permute(&mut self, x: Symbol, order: &[usize]) -> Symbol {
         let wrong = |view: &View| format!("{order:?} is no order for the shape {:?}", view.shape);
         self.one("permute", &[x], self.shared(x, |view| view.permuted(order).ok_or_else(|| wrong(view))))
     }
 
     /// A view broadcast to this shape.
+    #[doc = example!(step:
+        "step.expand(x, &[1000, 2, 3]);",
+        "assert_eq!(step.finish()?.estimate().peak_bytes(), 24);"
+    )]
     pub fn expand(&mut self, x: Symbol, shape: &[u64]) -> Symbol {
         let wrong = |view: &View| format!("the shape {:?} does not expand to {shape:?}", view.shape);
         self.one("expand", &[x], self.shared(x, |view| view.expanded(shape).ok_or_else(|| wrong(view))))
     }
 
     /// A view of every `step`th element in a range of one dimension.
+    #[doc = example!(step: "let y = step.slice(x, 1, 0..3, 2);", "assert_eq!(step.shape(y), [2, 2]);")]
     pub fn slice(&mut self, x: Symbol, dim: usize, range: Range<u64>, step: u64) -> Symbol {
         let made = self.shared(x, |view| {
             let extent = *view.shape.get(dim).ok_or_else(|| no_dimension(view, dim))?;
@@ -242,6 +287,10 @@ impl TraceBuilder {
     }
 
     /// Views of consecutive parts of one dimension, whose sizes add up to it.
+    #[doc = example!(step:
+        "let parts = step.split(x, 1, &[1, 2]);",
+        "assert_eq!(step.shape(parts[1]), [2, 2]);"
+    )]
     pub fn split(&mut self, x: Symbol, dim: usize, sizes: &[u64]) -> Vec<Symbol> {
         let made = self.view_of(x).and_then(|view| {
             let extent = *view.shape.get(dim).ok_or_else(|| no_dimension(view, dim))?;
@@ -256,12 +305,18 @@ impl TraceBuilder {
     }
 
     /// A view in another shape. It is a mistake if the strides do not allow one.
+    #[doc = example!(step: "let y = step.view(x, &[6]);", "assert_eq!(step.shape(y), [6]);")]
     pub fn view(&mut self, x: Symbol, shape: &[u64]) -> Symbol {
         let wrong = || format!("these strides allow no view as {shape:?}; `reshape` would copy");
         self.one("view", &[x], self.shared(x, |view| reshaped(view, shape)?.ok_or_else(wrong)))
     }
 
     /// A view in another shape if the strides allow one, and a copy otherwise.
+    #[doc = example!(step:
+        "let turned = step.transpose(x, 0, 1);",
+        "step.reshape(turned, &[6]);",
+        "assert_eq!(step.finish()?.estimate().peak_bytes(), 48);"
+    )]
     pub fn reshape(&mut self, x: Symbol, shape: &[u64]) -> Symbol {
         let made = self.view_of(x).and_then(|view| match reshaped(view, shape)? {
             Some(view) => self.shared(x, |_| Ok(view)),
@@ -271,6 +326,7 @@ impl TraceBuilder {
     }
 
     /// The tensor itself if it is contiguous, and a copy otherwise.
+    #[doc = example!(step: "step.contiguous(x);", "assert_eq!(step.finish()?.estimate().peak_bytes(), 24);")]
     pub fn contiguous(&mut self, x: Symbol) -> Symbol {
         match self.view_of(x) {
             Ok(view) if !view.is_contiguous() => self.op("contiguous", &[x], &view.shape.clone()),
@@ -279,6 +335,10 @@ impl TraceBuilder {
     }
 
     /// The tensor itself if it has this type, and a converted copy otherwise.
+    #[doc = example!(step:
+        "step.cast(x, \"bf16\");",
+        "assert_eq!(step.finish()?.estimate().peak_bytes(), 24 + 12);"
+    )]
     pub fn cast(&mut self, x: Symbol, dtype: &str) -> Symbol {
         match (self.copy_of(x), Dtype::parse(dtype)) {
             (Ok(copy), Ok(dtype)) if copy.dtype == dtype => self.alias("to", x),
@@ -287,6 +347,7 @@ impl TraceBuilder {
     }
 
     /// The tensor itself if it is on this device, and a copy there otherwise.
+    #[doc = example!(step: "step.to(x, \"cuda\");", "assert_eq!(step.finish()?.estimates().len(), 2);")]
     pub fn to(&mut self, x: Symbol, device: &str) -> Symbol {
         let device = device_name(device);
         match self.copy_of(x) {

@@ -26,6 +26,7 @@ mod builder;
 mod csv;
 mod dtype;
 mod estimate;
+mod example;
 mod fit;
 mod input;
 mod inspect;

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use super::dtype::Dtype;
+use super::example::example;
 use super::input::{self, Cause, MAX_LINES};
 use super::jsonl;
 use super::names::Names;
@@ -170,11 +171,13 @@ impl OpTrace {
     }
 
     /// How many operators there are, counting `argument`, `del` and `clear`.
+    #[doc = example!(operators: "assert_eq!(trace.len(), 3);")]
     pub fn len(&self) -> usize {
         self.ops.len()
     }
 
     /// Whether there are no operators.
+    #[doc = example!(operators: "assert!(!trace.is_empty());")]
     pub fn is_empty(&self) -> bool {
         self.ops.is_empty()
     }

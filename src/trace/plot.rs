@@ -5,6 +5,7 @@ use std::fmt::{self, Display, Formatter};
 
 use super::allocations::{AllocTrace, Event};
 use super::estimate::Estimate;
+use super::example::example;
 use super::text::{Bytes, Plain};
 
 /// Curves keep the highest value in each of this many columns: the file's size against its detail.
@@ -71,6 +72,7 @@ struct Peak {
 
 impl AllocTrace {
     /// A picture of the live bytes after each event. See [`Plot`].
+    #[doc = example!(allocations: "assert!(trace.plot(\"run\").to_string().starts_with(\"<svg\"));")]
     pub fn plot(&self, title: &str) -> Plot {
         let events = self.events();
         let live = events.iter().scan(0, |live, event| {
@@ -113,6 +115,7 @@ impl AllocTrace {
 
 impl Estimate<'_> {
     /// A picture of the live bytes after each operator. See [`Plot`].
+    #[doc = example!(operators: "assert!(trace.estimate().plot(\"step\").to_string().contains(\"relu\"));")]
     pub fn plot(&self, title: &str) -> Plot {
         let peak = self.peak_at.map(|at| {
             let operator = self.trace.operator(at as usize);
@@ -133,6 +136,9 @@ impl Estimate<'_> {
 impl Plot {
     /// Adds a curve. Each point is the index of an event or operator, and the bytes from there on.
     /// Points come in order; those past the end of the trace are left out.
+    #[doc = example!(allocations:
+        "assert!(trace.plot(\"run\").curve(\"reserved\", [(1, 512)]).to_string().contains(\"reserved\"));"
+    )]
     #[must_use]
     pub fn curve(mut self, name: &str, points: impl IntoIterator<Item = (usize, u64)>) -> Self {
         let count = self.len.min(COLUMNS);

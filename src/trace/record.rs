@@ -9,6 +9,7 @@ use allocator_api2::alloc::{AllocError, Allocator};
 use hashbrown::HashMap;
 
 use super::allocations::{AllocTrace, Rows};
+use super::example::example;
 use super::input::{self, Cause};
 use crate::sync::atomic::{AtomicUsize, Ordering};
 use crate::sync::{Mutex, lock};
@@ -65,6 +66,7 @@ struct Log {
 
 impl<A> Recorder<A> {
     /// Wraps an allocator. Nothing is recorded until [`start`](Self::start).
+    #[doc = example!(recorder: "assert!(recorder.finish().is_err()); // it was not started")]
     pub const fn new(inner: A) -> Self {
         Self { inner, min_bytes: AtomicUsize::new(OFF), log: Mutex::new(None) }
     }
@@ -72,6 +74,11 @@ impl<A> Recorder<A> {
     /// Begins a new trace of the blocks of at least `min_bytes`, from every thread.
     ///
     /// Blocks that are already live stay out of it. An unfinished trace is discarded.
+    #[doc = example!(recorder:
+        "recorder.start(100);",
+        "let _both = (Box::new_in([0u8; 99], &recorder), Box::new_in([0u8; 100], &recorder));",
+        "assert_eq!(recorder.finish()?.blocks(), 1);"
+    )]
     pub fn start(&self, min_bytes: usize) {
         self.with_log(|log| {
             *log = Some(Log::default());
@@ -81,6 +88,11 @@ impl<A> Recorder<A> {
     }
 
     /// Marks the start of an iteration.
+    #[doc = example!(recorder:
+        "recorder.start(0);",
+        "recorder.step();",
+        "assert_eq!(recorder.finish()?.steps(), 1);"
+    )]
     pub fn step(&self) {
         self.record(Log::step);
     }
@@ -88,6 +100,11 @@ impl<A> Recorder<A> {
     /// Stops recording and returns the trace.
     ///
     /// It is an error if nothing was started, or if the trace outgrew the format's limits.
+    #[doc = example!(recorder:
+        "recorder.start(0);",
+        "drop(Box::new_in(7u64, &recorder));",
+        "assert_eq!(recorder.finish()?.peak_requested_bytes(), 8);"
+    )]
     pub fn finish(&self) -> Result<AllocTrace> {
         let log = self.with_log(|log| {
             self.min_bytes.store(OFF, Ordering::Relaxed);
