@@ -77,6 +77,7 @@ impl Budget {
     /// assert!(pool.charge(70).is_err());
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
+    #[must_use]
     pub fn child(&self, limit_bytes: usize) -> Self {
         Self(Arc::new(Ledger::new(limit_bytes, Some(self.0.clone()))))
     }

@@ -36,6 +36,6 @@ pub use block::{Access, Block};
 pub use capture::{Capture, GraphMemory};
 pub use driver::Driver;
 pub use options::DeviceOptions;
-pub use simulated::{SimulatedDriver, SimulatedOptions, SimulatedStats};
+pub use simulated::{SimulatedDriver, SimulatedEvent, SimulatedOptions, SimulatedStats};
 pub use snapshot::Snapshot;
 pub use stats::DeviceStats;

@@ -137,7 +137,13 @@ struct Books {
     synchronized: u64,
 }
 
-/// A point in a simulated stream.
+/// A point in a stream of a [`SimulatedDriver`].
+///
+/// ```
+/// # use tensorheap::device::{Driver, SimulatedDriver, SimulatedEvent};
+/// let event: SimulatedEvent = SimulatedDriver::new().create_event()?;
+/// # Ok::<(), tensorheap::Error>(())
+/// ```
 #[derive(Debug, Default)]
 pub struct SimulatedEvent {
     stream: u64,
