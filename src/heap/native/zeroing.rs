@@ -96,7 +96,13 @@ fn sample(block: Extent) -> impl Iterator<Item = Addr> {
 ///
 /// The caller owns the page.
 unsafe fn holds_data(page: Addr) -> bool {
-    // SAFETY: the caller's contract. Volatile, because the program may have left padding undefined.
+    // The program may have left bytes undefined. For all the compiler knows, this gives them values.
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    // SAFETY: it does nothing.
+    unsafe {
+        std::arch::asm!("/* {} */", in(reg) page.as_ptr::<u8>(), options(nostack, preserves_flags));
+    }
+    // SAFETY: the caller's contract.
     (0..PAGE / 8).any(|word| unsafe { page.as_ptr::<u64>().add(word).read_volatile() } != 0)
 }
 

@@ -89,9 +89,10 @@ impl<T: Element, M: DeviceMemory> Tensor<T, M> {
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
     pub fn to_host_in<A: Allocator>(&self, memory: A) -> Result<Tensor<T, A>> {
-        // SAFETY: the copy has room for these elements, and is written whole or dropped.
+        // SAFETY: the copy has room for these elements. It is zeroed, since a capture that another thread
+        // begins on this stream could swallow the download.
         unsafe {
-            let copy = Tensor::allocate(self.shape(), false, memory)?;
+            let copy = Tensor::allocate(self.shape(), true, memory)?;
             let start = copy.storage.block().start.as_ptr();
             self.download(start)?;
             if T::DTYPE == DType::Bool {
