@@ -41,7 +41,7 @@ mod error;
 mod heap;
 #[cfg(all(target_os = "linux", target_pointer_width = "64"))]
 mod os;
-#[cfg(feature = "trace")]
+#[cfg(any(feature = "trace", all(target_os = "linux", target_pointer_width = "64")))]
 mod size;
 mod sync;
 

@@ -43,46 +43,13 @@ fn switch(text: &str) -> Option<bool> {
     (is_on || is_among(["0", "false", "off", "no"])).then_some(is_on)
 }
 
-/// `K` and `KiB` are 1,024 bytes, `KB` is 1,000, and so on up to `T`.
 fn size(text: &str) -> Option<usize> {
-    let (number, unit) =
-        text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
-    let scale = match unit.trim_start().as_bytes() {
-        [] | [b'b' | b'B'] => 1,
-        [prefix, rest @ ..] => {
-            let power = b"KMGT".iter().position(|known| known.eq_ignore_ascii_case(prefix))? as u32 + 1;
-            match rest {
-                [] | [b'i' | b'I'] | [b'i' | b'I', b'b' | b'B'] => 1024u64.pow(power),
-                [b'b' | b'B'] => 1000u64.pow(power),
-                _ => return None,
-            }
-        }
-    };
-    let bytes = number.parse::<f64>().ok()? * scale as f64;
-    (bytes < usize::MAX as f64 && (scale > 1 || !number.contains('.'))).then_some(bytes as usize)
+    crate::size::parse(text)?.try_into().ok()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn sizes_are_read_as_people_write_them() {
-        let good = [
-            ("0", 0),
-            ("4096", 4096),
-            ("2k", 2048),
-            ("1.5 GiB", 3 << 29),
-            ("8Mi", 8 << 20),
-            ("3MB", 3_000_000),
-        ];
-        for (text, bytes) in good {
-            assert_eq!(size(text), Some(bytes), "{text}");
-        }
-        for text in ["", "-1", "lots", "1.5", "1e9", "1GiBs", "1.2.3G", "99999999999T", "1é"] {
-            assert_eq!(size(text), None, "{text}");
-        }
-    }
 
     #[test]
     fn switches_take_the_usual_words() {

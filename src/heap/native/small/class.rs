@@ -137,8 +137,8 @@ mod tests {
         for align in (0..=12).map(|shift| 1 << shift) {
             for size in 1..=MAX_SIZE {
                 let found = class(size, align).unwrap();
-                assert!(found.size() >= size && found.size() % align == 0, "{size} at {align}");
-                assert!(size < 256 || found.size() % 64 == 0, "{size}");
+                assert!(found.size() >= size && found.size().is_multiple_of(align), "{size} at {align}");
+                assert!(size < 256 || found.size().is_multiple_of(64), "{size}");
                 assert!(found.0 == 0 || Class(found.0 - 1).size() < size.next_multiple_of(align));
                 assert_eq!(class(found.size(), align), Some(found), "surplus length");
                 assert!(size % align != 0 || class(size, 1) == Some(found), "sloppy layout");
@@ -150,7 +150,7 @@ mod tests {
     #[test]
     fn slabs_are_whole_pages_and_find_their_blocks() {
         for class in Class::all() {
-            assert!(class.slab_bytes() % PAGE == 0 && class.blocks_per_slab() <= SLAB_BLOCKS);
+            assert!(class.slab_bytes().is_multiple_of(PAGE) && class.blocks_per_slab() <= SLAB_BLOCKS);
             assert!((0..class.blocks_per_slab()).all(|block| class.block_at(block * class.size()) == block));
         }
     }
