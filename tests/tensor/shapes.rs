@@ -67,6 +67,7 @@ fn extreme_indices_are_errors_and_extreme_steps_take_one_element() {
 
 #[test]
 fn exhausted_memory_is_an_error() {
+    #[cfg(target_pointer_width = "64")]
     assert!(matches!(Tensor::<f64>::try_zeros(&[1 << 58]), Err(Error::OutOfMemory(_))));
     let memory = Strict::default();
     let tensor = Tensor::full_in(&[4], 1u8, &memory);
