@@ -124,14 +124,16 @@ fn thread_churn_with_survivors_levels_off() {
 fn stranding_spares_threads_that_take_turns() {
     for sizes in [[4 * KIB, 60 * KIB], [MIB, 16 * MIB]] {
         isolated_with(&[("SIZES", &format!("{sizes:?}"))], "", || {
-            let (turn, all_done) = (&Mutex::new(()), &Barrier::new(32));
+            let (turn, together) = (&Mutex::new(()), &Barrier::new(32));
             thread::scope(|scope| {
                 for size in sizes.repeat(16) {
                     scope.spawn(move || {
+                        // A thread that starts during a turn leaves its first slabs among that turn's blocks.
+                        together.wait();
                         let ours = turn.lock().unwrap();
                         drop((0..64 * MIB / size).map(|_| touched(size)).collect::<Vec<_>>());
                         drop(ours);
-                        all_done.wait();
+                        together.wait();
                     });
                 }
             });
