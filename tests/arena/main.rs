@@ -3,6 +3,8 @@
 
 mod aligned;
 mod budget;
+#[path = "../support/counting.rs"]
+mod counting;
 mod reclaim;
 mod scratch;
 mod strict;

@@ -1,30 +1,8 @@
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use tensorheap::allocator_api2::vec::Vec;
 use tensorheap::arena::Scratch;
 use tensorheap::tensor::Tensor;
 
-thread_local! {
-    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
-}
-
-struct Counting;
-
-#[global_allocator]
-static COUNTING: Counting = Counting;
-
-// SAFETY: forwards to the system allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's contract.
-        unsafe { System.alloc(layout) }
-    }
-    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: the caller's contract.
-        unsafe { System.dealloc(block, layout) }
-    }
-}
+use crate::counting::allocator_calls;
 
 fn step(scratch: &Scratch) {
     let mut layers = Vec::new_in(scratch);
@@ -43,15 +21,18 @@ fn step(scratch: &Scratch) {
 #[test]
 fn steps_after_the_first_make_no_allocation() {
     let mut scratch = Scratch::new();
-    step(&scratch);
-    scratch.reset();
-    let (warm, capacity) = (ALLOCATIONS.get(), scratch.stats().capacity_bytes);
-    assert!(warm > 0);
-    for _ in 0..3 {
-        step(&scratch);
-        scratch.reset();
-    }
-    assert_eq!((ALLOCATIONS.get(), scratch.stats().capacity_bytes), (warm, capacity));
+    let mut calls_of = |steps| {
+        let calls = allocator_calls(|| {
+            for _ in 0..steps {
+                step(&scratch);
+                scratch.reset();
+            }
+        });
+        (calls, scratch.stats().capacity_bytes)
+    };
+    let (warming, capacity) = calls_of(1);
+    assert!(warming > 0);
+    assert_eq!(calls_of(3), (0, capacity));
 }
 
 #[test]

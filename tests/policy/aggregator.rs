@@ -6,7 +6,7 @@ use tensorheap::policy::Aggregator;
 use tensorheap::tensor::{Element, Tensor};
 use tensorheap::{Error, Result};
 
-use crate::allocator_calls;
+use crate::counting::allocator_calls;
 
 fn of<T: Element>(values: impl IntoIterator<Item = T>) -> Aggregator {
     let mut aggregator = Aggregator::new();

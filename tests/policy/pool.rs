@@ -6,7 +6,8 @@ use tensorheap::policy::{Pool, PoolOptions};
 use tensorheap::tensor::Tensor;
 use tensorheap::{Error, Result, TensorHeap};
 
-use crate::{allocator_calls, bytes};
+use crate::bytes;
+use crate::counting::allocator_calls;
 
 #[test]
 fn a_zeroed_request_is_zero_after_reuse() -> Result<()> {
