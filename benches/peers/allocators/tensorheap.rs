@@ -4,5 +4,6 @@
 static HEAP: tensorheap::TensorHeap = tensorheap::TensorHeap;
 
 fn main() -> std::process::ExitCode {
+    harness::TRIM.get_or_init(|| tensorheap::trim);
     suite::main()
 }

@@ -10,7 +10,8 @@ peers [run]         build, measure and print the tables
 peers build         only build, fetch the model and count live bytes
 peers report FILE   print the tables from saved results
 
-  -w, --workloads LIST   those whose `group/name` contains an item; `synthetic` is all but `real` [all]
+  -w, --workloads LIST   those whose `group/name` contains an item; `synthetic` is all but `real`;
+                         `long/` runs only if it is named [all]
   -a, --allocators LIST  tensorheap, glibc, mimalloc, jemalloc, snmalloc, rusty_alloc, tcmalloc,
                          mimalloc-tuned, glibc-tuned, limit, or all; NAME+lto is built with LTO [all]
       --rival 'LABEL=[VARIABLE=VALUE ...] ALLOCATOR|PATH'
@@ -133,6 +134,9 @@ impl Options {
             item.starts_with("real") == name.starts_with("real/")
                 && (item == "synthetic" || name.contains(item))
         };
-        self.workloads.is_empty() || self.workloads.iter().any(matches)
+        // Long runs take an hour under the slower peers.
+        let was_named =
+            !name.starts_with("long/") || self.workloads.iter().any(|item| item.starts_with("long/"));
+        was_named && (self.workloads.is_empty() || self.workloads.iter().any(matches))
     }
 }

@@ -91,7 +91,10 @@ impl Results {
         let workloads = self.workloads();
         let members = |name| workloads.iter().copied().filter(|workload| group(workload) == name).collect();
         let groups = distinct(workloads.iter().map(|workload| group(workload))).into_iter();
-        groups.filter(|name| !matches!(*name, "startup" | "tail")).map(|name| (name, members(name))).collect()
+        groups
+            .filter(|name| !matches!(*name, "startup" | "tail" | "trim" | "idle" | "long"))
+            .map(|name| (name, members(name)))
+            .collect()
     }
 
     /// The known ones first, then the user's, then the limit.

@@ -6,6 +6,7 @@ use harness::MIB;
 
 const FAULTS: Figure = |report| Some(report.faults as f64);
 const PEAK_LIVE: Figure = |report| Some(report.peak_live_bytes? as f64);
+const STEADY: Figure = |report| Some(report.steady_resident_bytes? as f64);
 const RESIDENT_PER_LIVE: Figure = |report| Some(PEAK_RESIDENT(report)? / PEAK_LIVE(report)?);
 
 type Row = Vec<String>;
@@ -19,6 +20,7 @@ pub fn all(results: &Results, subject: &str) -> String {
         times(results, &allocators),
         by_workload(results, &heaps, "Page faults", FAULTS, whole),
         by_workload(results, &heaps, "Peak RSS, MiB", PEAK_RESIDENT, mebibytes),
+        promise(results, subject),
         settled(results, &heaps),
         start_up(results, &heaps),
         tails(results, &heaps),
@@ -101,13 +103,38 @@ fn by_workload(results: &Results, heaps: &[&str], title: &str, figure: Figure, f
     table(title, heaps, workloads.map(line).collect())
 }
 
+/// The memory that tensorheap promises to stay within, beside what it took.
+fn promise(results: &Results, subject: &str) -> String {
+    let line = |workload: &str| {
+        let (figure, factor, base, spare_mib) = match group(workload) {
+            "peak" => (PEAK_RESIDENT, 1.1, ("glibc", PEAK_RESIDENT), 64),
+            "trim" => (STEADY, 1.1, ("glibc", STEADY), 16),
+            "idle" | "service" => (STEADY, 1.1, ("glibc", STEADY), 64),
+            "long" => (PEAK_RESIDENT, 1.05, (subject, PEAK_LIVE), 16),
+            _ => return None,
+        };
+        let bound =
+            results.median(workload, base.0, base.1).map(|base| factor * base + (spare_mib * MIB) as f64);
+        let worst = results.reports(workload, subject).filter_map(figure).reduce(f64::max);
+        let [ours, glibc, baseline] =
+            [subject, "glibc", BASELINE].map(|heap| results.median(workload, heap, figure));
+        Some(
+            [workload.to_owned()]
+                .into_iter()
+                .chain([ours, worst, bound, glibc, baseline].map(mebibytes))
+                .collect(),
+        )
+    };
+    let rows = results.workloads().into_iter().filter_map(line).collect();
+    table("The promise, MiB", &[subject, "worst run", "promised", "glibc", BASELINE], rows)
+}
+
 fn settled(results: &Results, heaps: &[&str]) -> String {
-    let steady: Figure = |report| Some(report.steady_resident_bytes? as f64);
     let mut rows = Vec::new();
     for workload in results.workloads() {
         let label = |when| format!("{workload}, {when}");
         rows.push(row(&label("steady state"), heaps, |heap| {
-            mebibytes(results.median(workload, heap, steady))
+            mebibytes(results.median(workload, heap, STEADY))
         }));
         for (when, afterwards) in [("2 s idle", Afterwards::Idle), ("2 s busy", Afterwards::Busy)] {
             rows.push(row(&label(when), heaps, |heap| {
@@ -128,7 +155,8 @@ fn start_up(results: &Results, heaps: &[&str]) -> String {
 }
 
 fn tails(results: &Results, heaps: &[&str]) -> String {
-    let figures: [(&str, Figure, Format); 2] = [
+    let figures: [(&str, Figure, Format); 3] = [
+        ("99th percentile ns", |report| Some(report.tail?.p99_ns as f64), whole),
         ("99.9th percentile ns", |report| Some(report.tail?.p999_ns as f64), whole),
         ("worst µs", |report| Some(report.tail?.worst_ns as f64 / 1e3), whole),
     ];

@@ -11,7 +11,7 @@ pub struct Census;
 
 impl Census {
     /// The peak so far, if this is the global allocator.
-    pub(crate) fn peak_bytes() -> Option<usize> {
+    pub fn peak_bytes() -> Option<usize> {
         Some(PEAK.load(Relaxed)).filter(|&bytes| bytes > 0)
     }
 }

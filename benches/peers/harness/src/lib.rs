@@ -1,16 +1,19 @@
 //! Measures one workload from inside its process, and prints what it found as JSON.
 
 mod census;
+mod kernel;
 mod pages;
 mod status;
 
 pub use census::Census;
+pub use kernel::{forbid_moving_pages, lock_all_pages};
 pub use pages::WarmPages;
 
 use serde::{Deserialize, Serialize};
-use status::{Status, page_faults};
+use status::{Status, page_faults, partly_unmapped_bytes};
 use std::hint::black_box;
 use std::process::ExitCode;
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 /// Bytes in a kibibyte.
@@ -22,6 +25,9 @@ pub const GIB: usize = 1 << 30;
 
 /// How long an allocator has to give memory back.
 pub const SETTLING_TIME: Duration = Duration::from_secs(2);
+
+/// The allocator's own way to give memory back now, if that is not glibc's `malloc_trim`.
+pub static TRIM: OnceLock<fn()> = OnceLock::new();
 
 /// Does the work, frees what it allocated, and returns a checksum of what it computed.
 pub type Body = fn(&mut Meter) -> u64;
@@ -62,7 +68,7 @@ pub struct Report {
     pub threads: usize,
     /// The most that was allocated at once, if the workload or the [`Census`] counted it.
     pub peak_live_bytes: Option<usize>,
-    /// Resident at the point that the workload calls its steady state.
+    /// Held at the point that the workload calls its steady state.
     pub steady_resident_bytes: Option<usize>,
     /// Times of single calls, if the workload took them.
     pub tail: Option<Tail>,
@@ -71,6 +77,8 @@ pub struct Report {
 /// The slowest calls into the allocator.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub struct Tail {
+    /// The 99th percentile, in nanoseconds.
+    pub p99_ns: u64,
     /// The 99.9th percentile, in nanoseconds.
     pub p999_ns: u64,
     /// The slowest call, in nanoseconds.
@@ -78,8 +86,10 @@ pub struct Tail {
 }
 
 /// A workload's instruments.
-#[derive(Default)]
-pub struct Meter(Report);
+pub struct Meter {
+    report: Report,
+    partly_unmapped_at_start: usize,
+}
 
 impl Meter {
     /// Runs `part`, adding its time and its page faults to the report.
@@ -87,24 +97,39 @@ impl Meter {
         let faults = page_faults();
         let start = Instant::now();
         let result = black_box(part());
-        self.0.seconds += start.elapsed().as_secs_f64();
-        self.0.faults += page_faults() - faults;
+        self.report.seconds += start.elapsed().as_secs_f64();
+        self.report.faults += page_faults() - faults;
         result
     }
 
     /// For a workload whose peak depends on how its threads are scheduled, and that counts it itself.
     pub fn set_peak_live_bytes(&mut self, bytes: usize) {
-        self.0.peak_live_bytes = Some(bytes);
+        self.report.peak_live_bytes = Some(bytes);
     }
 
-    /// Records what is resident now.
+    /// Records what is held now: what is resident, and the huge pages that were given back only in part, which
+    /// the kernel cannot use yet.
     pub fn mark_steady_state(&mut self) {
-        self.0.steady_resident_bytes = Some(Status::read().bytes("VmRSS:"));
+        let unusable = partly_unmapped_bytes().saturating_sub(self.partly_unmapped_at_start);
+        self.report.steady_resident_bytes = Some(Status::read().bytes("VmRSS:") + unusable);
+    }
+
+    /// Asks the allocator to give memory back, and records what is held then.
+    pub fn mark_trimmed(&mut self) {
+        // SAFETY: no preconditions.
+        TRIM.get().map_or_else(|| _ = unsafe { libc::malloc_trim(0) }, |trim| trim());
+        self.mark_steady_state();
+    }
+
+    /// Makes no call for a few seconds, and records what is held then.
+    pub fn mark_idle(&mut self) {
+        std::thread::sleep(SETTLING_TIME * 3 / 2);
+        self.mark_steady_state();
     }
 
     /// Records the slowest calls.
     pub fn set_tail(&mut self, tail: Tail) {
-        self.0.tail = Some(tail);
+        self.report.tail = Some(tail);
     }
 
     fn finish(self, checksum: u64) -> Report {
@@ -114,8 +139,8 @@ impl Meter {
             peak_resident_bytes: status.bytes("VmHWM:"),
             huge_bytes: Status::read_mappings().bytes("AnonHugePages:"),
             threads: status.number("Threads:"),
-            peak_live_bytes: self.0.peak_live_bytes.or(Census::peak_bytes()),
-            ..self.0
+            peak_live_bytes: self.report.peak_live_bytes.or(Census::peak_bytes()),
+            ..self.report
         }
     }
 }
@@ -151,7 +176,7 @@ pub fn main(workloads: &[Workload]) -> ExitCode {
         }
     };
 
-    let mut meter = Meter::default();
+    let mut meter = Meter { report: Report::default(), partly_unmapped_at_start: partly_unmapped_bytes() };
     let checksum = body(&mut meter);
     println!("{}", serde_json::to_string(&meter.finish(checksum)).expect("a report is plain data"));
     if let Some(settle) = settle {

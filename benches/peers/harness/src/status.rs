@@ -38,6 +38,16 @@ impl Status {
     }
 }
 
+/// The whole machine's huge pages that are partly unmapped, each counted in full. Linux 6.12 and later say.
+pub fn partly_unmapped_bytes() -> usize {
+    const COUNT: &str = "/sys/kernel/mm/transparent_hugepage/hugepages-2048kB/stats/nr_anon_partially_mapped";
+    if std::path::Path::new(COUNT).exists() {
+        Status::from_file(COUNT).number("") * 2 * crate::MIB
+    } else {
+        0
+    }
+}
+
 /// Page faults so far, of all threads, those that have ended too.
 pub fn page_faults() -> u64 {
     // SAFETY: `rusage` is integers, so zeroes are valid, and the call writes only to it.

@@ -65,6 +65,22 @@ impl Drop for Block {
     }
 }
 
+/// An empty vector with a byte written in each page of its capacity.
+pub fn touched(bytes: usize) -> Vec<u8> {
+    let mut block = Vec::with_capacity(bytes);
+    block.spare_capacity_mut().iter_mut().step_by(4096).for_each(|byte| _ = byte.write(1));
+    black_box(block)
+}
+
+/// The results of so many threads, each of which is told its number.
+pub fn side_by_side<T: Send>(threads: usize, life: impl Fn(usize) -> T + Sync) -> Vec<T> {
+    let life = &life;
+    std::thread::scope(|scope| {
+        let threads = Vec::from_iter((0..threads).map(|number| scope.spawn(move || life(number))));
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
 /// A multiple of 8 in `range`, whose ends are powers of two, with every doubling of size equally likely.
 /// Integers alone, as `powf` would load libm and add to the start-up figure.
 pub fn log_uniform(rng: &mut Rng, range: RangeInclusive<usize>) -> usize {

@@ -1,6 +1,6 @@
 //! What programs do besides tensors: threads, collections, text, alignment.
 
-use crate::block::{Block, Sizes, log_uniform};
+use crate::block::{Block, Sizes, log_uniform, side_by_side};
 use fastrand::Rng;
 use harness::{KIB, Meter, mix};
 use serde_json::{Value, json};
@@ -28,12 +28,7 @@ pub fn larson(meter: &mut Meter) -> u64 {
         let generation = |_| thread::scope(|s| s.spawn(|| churn(&mut blocks, &mut rng, 100_000, new)).join());
         (0..40).map(generation).map(Result::unwrap).sum::<u64>()
     };
-    meter.time(|| {
-        thread::scope(|scope| {
-            let lanes = [1, 2, 3, 4].map(|seed| scope.spawn(move || lane(seed)));
-            lanes.into_iter().map(|lane| lane.join().unwrap()).fold(0, mix)
-        })
-    })
+    meter.time(|| side_by_side(4, |number| lane(number as u64 + 1)).into_iter().fold(0, mix))
 }
 
 pub fn cross_thread(meter: &mut Meter) -> u64 {
@@ -116,6 +111,25 @@ pub fn btree(meter: &mut Meter) -> u64 {
             mix(checksum, old.map_or(0, Block::free))
         })
     })
+}
+
+/// Requests that build and drop a few dozen blocks, and replace an entry of a table of sessions.
+pub fn server(meter: &mut Meter) -> u64 {
+    let (small, buffers) = (Sizes::small(), Sizes::new(KIB..=64 * KIB));
+    let worker = |seed| {
+        let mut rng = Rng::with_seed(seed as u64);
+        let mut sessions: Vec<Vec<Block>> = (0..20_000).map(|_| Vec::new()).collect();
+        let request = |tag| {
+            let buffer = Block::new(buffers.nth(rng.u64(..)), tag);
+            let mut parts = Vec::new();
+            (0..rng.u8(8..64)).for_each(|_| parts.push(Block::new(small.nth(rng.u64(..)), tag)));
+            let session = parts.split_off(parts.len() - rng.usize(1..8));
+            let old = mem::replace(&mut sessions[rng.usize(..20_000)], session);
+            old.into_iter().chain(parts).chain([buffer]).map(Block::free).sum::<u64>()
+        };
+        (0..100_000).map(request).fold(0, mix)
+    };
+    meter.time(|| side_by_side(4, worker).into_iter().fold(0, mix))
 }
 
 pub fn short_threads(meter: &mut Meter) -> u64 {

@@ -1,13 +1,15 @@
 //! Workloads that are a fixed sequence of blocks, played on the allocator or on planned offsets.
 
+use crate::block::touched;
 use crate::plan::Plan;
-use harness::{Meter, WarmPages, mix};
+use harness::{Census, Meter, WarmPages, mix};
 use std::alloc::{self, Layout};
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::ptr::NonNull;
-use std::slice;
+use std::sync::{Barrier, mpsc};
+use std::{slice, thread};
 
 /// A block's number: how many were made before it.
 pub type Id = u32;
@@ -81,6 +83,39 @@ impl Script {
 
     pub fn play(&self, meter: &mut Meter) -> u64 {
         self.play_on(meter, &Global)
+    }
+
+    /// Plays it over and over, writing a byte to each page, on a new thread each time. Every tenth of those stays.
+    pub fn play_for_long(&self, passes: usize) -> u64 {
+        let pass = || {
+            let mut blocks = vec![Vec::new(); self.sizes.len()];
+            for &step in &self.steps {
+                match step {
+                    Step::Make(id, _) => blocks[id as usize] = touched(self.sizes[id as usize]),
+                    Step::Free(id) => blocks[id as usize] = Vec::new(),
+                }
+            }
+            blocks.iter().map(|block| block.capacity() as u64).fold(0, mix)
+        };
+        // All passes are alike, and the counting allocator is slow.
+        let passes = if Census::peak_bytes().is_some() { 1 } else { passes };
+        let (done, results) = mpsc::channel();
+        let end = Barrier::new(passes.div_ceil(10) + 1);
+        thread::scope(|scope| {
+            let play = |number| {
+                let (done, end) = (&done, &end);
+                scope.spawn(move || {
+                    done.send(pass()).unwrap();
+                    if number % 10 == 0 {
+                        end.wait();
+                    }
+                });
+                results.recv().unwrap()
+            };
+            let checksum = (0..passes).map(play).fold(0, u64::max);
+            end.wait();
+            checksum
+        })
     }
 
     pub fn play_at_limit(&self, meter: &mut Meter) -> u64 {

@@ -1,6 +1,6 @@
 //! The slowest calls into the allocator, each timed by itself.
 
-use crate::block::{Block, Sizes};
+use crate::block::{Block, Sizes, log_uniform, side_by_side, touched};
 use crate::memory::spike;
 use fastrand::Rng;
 use harness::{GIB, KIB, MIB, Meter, SETTLING_TIME, Tail, mix};
@@ -46,12 +46,16 @@ impl Histogram {
     }
 
     fn tail(&self) -> Tail {
-        let (allowed, mut slower) = (self.counts.iter().sum::<u64>() / 1000, 0);
+        Tail { p99_ns: self.but_one_in(100), p999_ns: self.but_one_in(1000), worst_ns: self.worst_ns }
+    }
+
+    fn but_one_in(&self, calls: u64) -> u64 {
+        let (allowed, mut slower) = (self.counts.iter().sum::<u64>() / calls, 0);
         let bucket = self.counts.iter().rposition(|count| {
             slower += count;
             slower > allowed
         });
-        Tail { p999_ns: bucket.map_or(0, Self::least_ns), worst_ns: self.worst_ns }
+        bucket.map_or(0, Self::least_ns)
     }
 }
 
@@ -114,10 +118,22 @@ pub fn giving_back(meter: &mut Meter) -> u64 {
     checksum
 }
 
+/// Gives each thread a seed and the barrier to start at, and gathers their checksums and times.
+fn on_threads(
+    meter: &mut Meter,
+    threads: usize,
+    life: impl Fn(u64, &Barrier) -> (u64, Histogram) + Sync,
+) -> u64 {
+    let start = Barrier::new(threads);
+    let results = meter.time(|| side_by_side(threads, |seed| life(seed as u64, &start)));
+    let (checksum, times) =
+        results.into_iter().reduce(|all, one| (mix(all.0, one.0), all.1.merge(one.1))).unwrap();
+    meter.set_tail(times.tail());
+    checksum
+}
+
 pub fn many_threads(meter: &mut Meter) -> u64 {
-    const THREADS: usize = 64;
-    let start = Barrier::new(THREADS);
-    let life = |seed| {
+    on_threads(meter, 64, |seed, start| {
         let (mut probe, mut checksum) = (Probe::new(seed), 0);
         start.wait();
         for _ in 0..40 {
@@ -126,16 +142,25 @@ pub fn many_threads(meter: &mut Meter) -> u64 {
             thread::yield_now();
         }
         (checksum, probe.times)
-    };
-    let (checksum, times) = meter.time(|| {
-        thread::scope(|scope| {
-            let threads: Vec<_> = (0..THREADS as u64).map(|seed| scope.spawn(move || life(seed))).collect();
-            let results = threads.into_iter().map(|thread| thread.join().unwrap());
-            results.reduce(|all, one| (mix(all.0, one.0), all.1.merge(one.1))).unwrap()
-        })
-    });
-    meter.set_tail(times.tail());
-    checksum
+    })
+}
+
+/// Each thread keeps replacing one of its two tensors. A time covers the new one, a write to each of its pages,
+/// and the freeing of the old.
+pub fn replacing_tensors(meter: &mut Meter, threads: usize) -> u64 {
+    on_threads(meter, threads, |seed, start| {
+        let (mut rng, mut times, mut checksum) = (Rng::with_seed(seed), Histogram::new(), 0);
+        let mut new = || touched(log_uniform(&mut rng, MIB / 2..=4 * MIB));
+        let mut tensors = [new(), new()];
+        start.wait();
+        for turn in 0..128_000 / threads {
+            let start = Instant::now();
+            tensors[turn % 2] = new();
+            times.record_since(start);
+            checksum = mix(checksum, tensors[turn % 2].capacity() as u64);
+        }
+        (checksum, times)
+    })
 }
 
 #[test]
