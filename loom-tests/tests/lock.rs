@@ -1,42 +1,18 @@
-//! The heap's lock. It guards all that the heap's threads share, but for `once_word.rs` and a few hints.
+//! The heap's lock.
 
 use loom::cell::UnsafeCell;
-use loom_tests::sync;
+use loom_tests::{futex, sync};
 use sync::Arc;
 use sync::atomic::AtomicU32;
 
 #[path = "../../src/os/raw_lock.rs"]
 mod raw_lock;
 
-/// The kernel's side: comparing the word and going to sleep are one step.
-mod futex {
-    use crate::sync::atomic::{AtomicU32, Ordering};
-    use crate::sync::{Condvar, Mutex};
-
-    pub const SPINS: u32 = 1;
-
-    loom::lazy_static! {
-        pub static ref QUEUE: (Mutex<()>, Condvar) = (Mutex::new(()), Condvar::new());
-    }
-
-    pub fn wait(word: &AtomicU32, expected: u32) {
-        let queue = QUEUE.0.lock().unwrap();
-        if word.load(Ordering::Relaxed) == expected {
-            drop(QUEUE.1.wait(queue));
-        }
-    }
-
-    pub fn wake_one(_: &AtomicU32) {
-        let _queue = QUEUE.0.lock().unwrap();
-        QUEUE.1.notify_one();
-    }
-}
-
 fn count_under_the_lock(threads: usize, rounds: usize) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = Some(3);
     builder.check(move || {
-        let _ = &*futex::QUEUE;
+        futex::set_up();
         let shared = Arc::new((AtomicU32::new(0), UnsafeCell::new(0)));
         let work = |shared: Arc<(AtomicU32, UnsafeCell<usize>)>| {
             move || {

@@ -104,6 +104,14 @@ impl Extent {
         Self { start: self.start.align_down(unit), end: self.end.align_up(unit) }
     }
 
+    /// Its pieces between multiples of `unit`.
+    pub fn cut(self, unit: usize) -> impl Iterator<Item = Self> + Clone {
+        let end = if self.is_empty() { Addr(0) } else { self.end };
+        (self.start.align_down(unit).0..end.0)
+            .step_by(unit)
+            .map(move |at| self.overlap(Self::new(Addr(at), unit)))
+    }
+
     /// What is left before and after `part`.
     pub fn around(self, part: Self) -> [Self; 2] {
         [

@@ -26,6 +26,10 @@ impl<T> Lock<T> {
         Guard { lock: self, borrow: PhantomData }
     }
 
+    pub fn try_lock(&self) -> Option<Guard<'_, T>> {
+        raw_lock::try_acquire(&self.state).then(|| Guard { lock: self, borrow: PhantomData })
+    }
+
     /// Takes up again a guard that was forgotten before a `fork`.
     ///
     /// # Safety

@@ -5,7 +5,7 @@ use std::ffi::CStr;
 use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
-use super::{Addr, Extent, FRAME, Linux, Machine, Moved, Os, Refusal};
+use super::{Addr, Extent, FRAME, Linux, Machine, Moved, Os, PAGE, Refusal};
 
 pub(crate) struct Mock {
     page_size: usize,
@@ -17,6 +17,9 @@ pub(crate) struct Mock {
 pub(crate) struct Kernel {
     pub huge_frames: bool,
     pub can_move: bool,
+    pub memory: usize,
+    /// Whether it will not say which pages are resident.
+    pub is_secretive: bool,
     pub address_limit: Option<usize>,
     /// One bit for each of the next calls that can fail, the lowest first: set if it does.
     pub faults: u64,
@@ -24,6 +27,9 @@ pub(crate) struct Kernel {
     pub threads_started: usize,
     pub moved_bytes: usize,
     pub huge_bytes: usize,
+    pub lent_bytes: usize,
+    /// What another thread does while a barrier runs.
+    pub during_barrier: Option<fn()>,
     owned: Vec<Extent>,
     /// Kept inaccessible, so that the heap crashes if it touches them.
     lost: Vec<Extent>,
@@ -71,7 +77,7 @@ fn unmap(extent: Extent) {
 
 impl Mock {
     pub fn new(page_size: usize) -> Self {
-        let kernel = Kernel { huge_frames: true, can_move: true, ..Kernel::default() };
+        let kernel = Kernel { huge_frames: true, can_move: true, memory: 1 << 30, ..Kernel::default() };
         Self { page_size: page_size.max(Linux.page_size()), kernel: Mutex::new(kernel) }
     }
 
@@ -125,11 +131,41 @@ unsafe impl Os for Mock {
         !fails && unsafe { Linux.purge(extent) }
     }
 
-    fn advise_huge(&self, frames: Extent, huge: bool) {
+    /// This kernel is always short of memory.
+    unsafe fn lend(&self, frames: Extent) {
+        self.kernel().expect(frames, FRAME);
+        self.kernel().lent_bytes += frames.len();
+        // SAFETY: the same contract.
+        unsafe { Linux.purge(frames) };
+    }
+
+    fn advise_huge(&self, frames: Extent, huge: bool) -> bool {
         let mut kernel = self.kernel();
         kernel.expect(frames, FRAME);
+        if huge && kernel.fails() {
+            return false;
+        }
         kernel.huge_bytes += if huge { frames.len() } else { 0 };
         Linux.advise_huge(frames, huge);
+        true
+    }
+
+    fn split(&self, addr: Addr) {
+        if !self.kernel().fails() {
+            Linux.split(addr);
+        }
+    }
+
+    fn shed_zeros(&self, frame: Extent) {
+        self.split(frame.start);
+    }
+
+    fn is_private(&self, frame: Extent) -> Option<bool> {
+        if self.kernel().fails() { None } else { Linux.is_private(frame) }
+    }
+
+    fn is_locked(&self, _: Extent) -> bool {
+        self.kernel().fails()
     }
 
     fn can_move(&self) -> bool {
@@ -167,12 +203,29 @@ unsafe impl Os for Mock {
         Moved { len, lost }
     }
 
-    fn is_resident(&self, addr: Addr) -> bool {
-        Linux.is_resident(addr)
+    fn residency<'a>(&self, extent: Extent, states: &'a mut [u8]) -> Option<&'a [u8]> {
+        let mut kernel = self.kernel();
+        kernel.expect(extent, PAGE);
+        if kernel.is_secretive || kernel.fails() { None } else { Linux.residency(extent, states) }
+    }
+
+    fn peek<const N: usize>(&self, pages: [Addr; N], copies: &mut [[u8; PAGE]; N]) -> bool {
+        !self.kernel().fails() && Linux.peek(pages, copies)
+    }
+
+    fn thread(&self) -> usize {
+        Linux.thread()
+    }
+
+    fn barrier(&self) -> bool {
+        let meanwhile = self.kernel().during_barrier.take();
+        meanwhile.inspect(|meanwhile| meanwhile());
+        !self.kernel().fails() && Linux.barrier()
     }
 
     fn machine(&self) -> Machine {
-        Machine { memory: 1 << 30, huge_frames: self.kernel().huge_frames }
+        let kernel = self.kernel();
+        Machine { memory: kernel.memory, huge_frames: kernel.huge_frames }
     }
 
     fn variable(&self, _: &CStr, _: impl FnOnce(&[u8])) {}

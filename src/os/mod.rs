@@ -1,6 +1,7 @@
 //! The only layer that knows the platform. Nothing here allocates or unwinds.
 
 mod addr;
+mod bell;
 mod linux;
 mod lock;
 #[cfg(any(test, fuzzing))]
@@ -12,16 +13,27 @@ use std::ffi::CStr;
 use std::time::Duration;
 
 pub(crate) use addr::{Addr, Extent};
+pub(crate) use bell::Bell;
 use linux::futex;
 pub(crate) use linux::process::{ThreadExit, fatal, on_fork, pin_library, warn};
+pub(crate) use linux::thread::await_exit_of_spawned;
 pub(crate) use linux::{Linux, sanitizer};
 pub(crate) use lock::{Guard, Lock};
+
+/// The smallest page of any kernel, and the unit in which the heap measures memory on all.
+pub(crate) const PAGE: usize = 4096;
 
 /// The unit in which memory is reserved and moved: one huge page, where the kernel's are this size.
 pub(crate) const FRAME: usize = 2 << 20;
 
 /// All addresses that the kernel hands out unasked lie below this.
 pub(crate) const ADDRESS_LIMIT: usize = 1 << 48;
+
+/// The cheap half of a full fence, whose other half is [`Os::barrier`].
+#[inline(always)]
+pub(crate) fn half_fence() {
+    std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+}
 
 /// What the heap needs from the kernel. Tests put in one with faults and other page sizes.
 ///
@@ -56,8 +68,28 @@ pub(crate) unsafe trait Os: Sync {
     /// The caller owns `extent` and has no more use for its contents.
     unsafe fn purge(&self, extent: Extent) -> bool;
 
-    /// Asks that these frames be backed by huge pages from now on, or never.
-    fn advise_huge(&self, frames: Extent, huge: bool);
+    /// Lets the kernel take these frames if it runs short before they are next written. They then read as zero.
+    ///
+    /// # Safety
+    ///
+    /// The caller owns `frames` and has no more use for their contents.
+    unsafe fn lend(&self, frames: Extent);
+
+    /// Asks that these frames be backed by huge pages from now on, or never. It may refuse the first.
+    fn advise_huge(&self, frames: Extent, huge: bool) -> bool;
+
+    /// Breaks the huge page at `addr`, if any, into small ones, which can be given back one by one.
+    fn split(&self, addr: Addr);
+
+    /// Splits a frame that is in use. Linux 6.12 and later then take the pages that hold only zeros.
+    fn shed_zeros(&self, frame: Extent);
+
+    /// Whether nearly all of a frame's pages take memory for this process alone. The page of zeros, which counts as
+    /// resident, does not.
+    fn is_private(&self, frame: Extent) -> Option<bool>;
+
+    /// Whether the program has locked any of these pages in memory.
+    fn is_locked(&self, extent: Extent) -> bool;
 
     /// Whether [`Os::move_frames`] is worth trying.
     fn can_move(&self) -> bool;
@@ -70,8 +102,18 @@ pub(crate) unsafe trait Os: Sync {
     /// the contents of the second.
     unsafe fn move_frames(&self, from: Extent, to: Addr) -> Moved;
 
-    /// Whether the page at `addr` has been touched.
-    fn is_resident(&self, addr: Addr) -> bool;
+    /// For each page that `extent` touches, a byte that is odd if it is resident. None if the kernel will not
+    /// say truly, or `states` has less than a byte for each [`PAGE`].
+    fn residency<'a>(&self, extent: Extent, states: &'a mut [u8]) -> Option<&'a [u8]>;
+
+    /// Copies pages that anyone may be using, or fails.
+    fn peek<const N: usize>(&self, pages: [Addr; N], copies: &mut [[u8; PAGE]; N]) -> bool;
+
+    /// A number that differs between the threads that exist.
+    fn thread(&self) -> usize;
+
+    /// Has every thread run a full fence, or fails.
+    fn barrier(&self) -> bool;
 
     /// Finds out about the machine, which takes several system calls.
     fn machine(&self) -> Machine;
@@ -113,6 +155,6 @@ pub(crate) struct Moved {
 pub(crate) struct Machine {
     /// The machine's memory, or the container's limit if that is less.
     pub memory: usize,
-    /// Whether the kernel can back a frame with one huge page.
+    /// Whether asking for huge pages gets any, and none larger than a frame.
     pub huge_frames: bool,
 }

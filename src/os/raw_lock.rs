@@ -18,7 +18,7 @@ pub(super) fn acquire(state: &AtomicU32) {
 }
 
 #[inline]
-fn try_acquire(state: &AtomicU32) -> bool {
+pub(super) fn try_acquire(state: &AtomicU32) -> bool {
     state.compare_exchange(FREE, HELD, Acquire, Relaxed).is_ok()
 }
 
@@ -32,7 +32,7 @@ fn acquire_contended(state: &AtomicU32) {
     }
     // Having slept, we cannot know that we were the only sleeper, so we take it as contended.
     while state.swap(CONTENDED, Acquire) != FREE {
-        futex::wait(state, CONTENDED);
+        futex::wait(state, CONTENDED, None);
     }
 }
 

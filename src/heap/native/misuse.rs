@@ -1,10 +1,13 @@
 //! What to say when the program frees something that it should not. Going on would corrupt memory.
 
-use super::pages::{PAGE, Span, State};
-use crate::os::{Addr, Extent, fatal};
+use super::pages::{Span, State};
+use crate::os::{Addr, Extent, PAGE, fatal, sanitizer};
 
 /// Whether to look for misuse in every call, and not only where it shows at no cost.
 pub const CHECKED: bool = cfg!(feature = "checked");
+
+/// Whether every block takes the slow path, where each call is checked or poisoned as it happens.
+pub const UNCACHED: bool = CHECKED || sanitizer::ENABLED;
 
 #[cold]
 pub fn double_free() -> ! {
@@ -26,11 +29,7 @@ pub fn wrong_size() -> ! {
 pub fn not_as_described(found: Option<Span>, block: Addr) -> ! {
     let holds_block = |span: Span| span.extent().covers(Extent::new(block.align_down(PAGE), PAGE));
     match found {
-        Some(span)
-            if matches!(span.state(), State::Slab | State::Large | State::Separate) && holds_block(span) =>
-        {
-            wrong_size()
-        }
+        Some(span) if matches!(span.state(), State::Slab | State::Large) && holds_block(span) => wrong_size(),
         // The page was in a span once.
         Some(_) => double_free(),
         None => foreign_pointer(),

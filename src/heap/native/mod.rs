@@ -5,7 +5,9 @@
 mod environment;
 mod global;
 mod heap;
+mod keeper;
 mod large;
+mod life;
 mod misuse;
 #[cfg(any(test, fuzzing))]
 pub mod model;
@@ -13,7 +15,6 @@ mod pages;
 mod small;
 #[cfg(test)]
 mod tests;
-mod zeroing;
 
 pub use global::{
     allocate, allocate_zeroed, configure, free, reallocate, settings, stats, trim, usable_size,
@@ -21,8 +22,11 @@ pub use global::{
 
 /// What a new block must hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(u8)]
 enum Contents {
     Any,
     Zeros,
+    /// A copy of a shorter block, which took long to fill. The rest will probably be spare room for as long.
+    SlowGrowth {
+        from: usize,
+    },
 }

@@ -25,6 +25,11 @@ impl File {
         buffer.get(..usize::try_from(len).ok()?)
     }
 
+    pub fn read_at<'a>(&self, offset: usize, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
+        // SAFETY: it passes no pointer.
+        (unsafe { libc::lseek(self.0, offset as _, libc::SEEK_SET) } >= 0).then(|| self.read(buffer))?
+    }
+
     /// The number that is the file's whole content.
     pub fn number(&self) -> Option<usize> {
         str::from_utf8(self.read(&mut [0; 32])?).ok()?.trim().parse().ok()

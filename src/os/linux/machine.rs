@@ -5,6 +5,10 @@ use crate::os::{FRAME, Machine};
 
 const HUGE_PAGES: &[u8] = b"/sys/kernel/mm/transparent_hugepage/";
 
+/// The sizes of huge page on either side of a frame, in KiB.
+const SMALLER: [&str; 7] = ["16", "32", "64", "128", "256", "512", "1024"];
+const LARGER: [&str; 8] = ["4096", "8192", "16384", "32768", "65536", "131072", "262144", "524288"];
+
 pub(super) fn inspect() -> Machine {
     let info = system_info();
     let installed = info.totalram as usize * info.mem_unit as usize;
@@ -13,7 +17,7 @@ pub(super) fn inspect() -> Machine {
     let limit = container_limit(b"/sys/fs/cgroup", groups.unwrap_or_default());
     Machine {
         memory: installed.min(limit.unwrap_or(usize::MAX)),
-        huge_frames: has_huge_frames().unwrap_or(false),
+        huge_frames: has_huge_frames(HUGE_PAGES).unwrap_or(false),
     }
 }
 
@@ -31,11 +35,25 @@ fn system_info() -> libc::sysinfo {
     }
 }
 
-fn has_huge_frames() -> Option<bool> {
-    let mut buffer = [0; 64];
-    let modes = File::open(&[HUGE_PAGES, b"enabled"])?.read(&mut buffer)?;
-    let size = File::open(&[HUGE_PAGES, b"hpage_pmd_size"])?.number()?;
-    Some(size == FRAME && !modes.trim_ascii().ends_with(b"[never]"))
+/// Since Linux 6.8 each size has a switch of its own, which may defer to the common one.
+fn has_huge_frames(folder: &[u8]) -> Option<bool> {
+    let switch = |path: &[&[u8]]| {
+        let mut buffer = [0; 64];
+        let mode = File::open(path)?.read(&mut buffer)?.split(|byte| b"[]".contains(byte)).nth(1)?;
+        (mode != b"inherit").then_some(mode != b"never")
+    };
+    let common = switch(&[folder, b"enabled"])?;
+    let is_on = |kibibytes: &str| {
+        let path = [folder, b"hugepages-", kibibytes.as_bytes(), b"kB/enabled"];
+        File::open(&path).map(|_| switch(&path).unwrap_or(common))
+    };
+    if File::open(&[folder, b"hpage_pmd_size"])?.number()? == FRAME {
+        return Some(
+            is_on("2048").unwrap_or(common) || SMALLER.into_iter().any(|size| is_on(size) == Some(true)),
+        );
+    }
+    // The same advice would bring those of 32 or 512 MiB.
+    Some(is_on("2048")? && LARGER.into_iter().all(|size| is_on(size) != Some(true)))
 }
 
 /// The lowest memory limit of the control groups in `groups` and their ancestors, version 1 or 2.
@@ -60,17 +78,44 @@ fn container_limit(mount: &[u8], groups: &[u8]) -> Option<usize> {
 
 #[cfg(test)]
 mod tests {
-    use super::container_limit;
+    use super::{container_limit, has_huge_frames};
     use std::os::unix::ffi::OsStrExt;
 
-    fn limit(files: &[(&str, &str)], groups: &str) -> Option<usize> {
+    fn folder(files: &[(&str, &str)]) -> tempfile::TempDir {
         let mount = tempfile::tempdir().unwrap();
         for (path, text) in files {
             let path = mount.path().join(path);
             std::fs::create_dir_all(path.parent().unwrap()).unwrap();
             std::fs::write(path, text).unwrap();
         }
-        container_limit(mount.path().as_os_str().as_bytes(), groups.as_bytes())
+        mount
+    }
+
+    fn limit(files: &[(&str, &str)], groups: &str) -> Option<usize> {
+        container_limit(folder(files).path().as_os_str().as_bytes(), groups.as_bytes())
+    }
+
+    #[test]
+    fn each_size_of_huge_page_has_its_own_switch() {
+        let (on, off, inherit) =
+            ("always [madvise] never\n", "always madvise [never]\n", "always [inherit] never\n");
+        let [small, frame, giant] = [64, 2048, 524288].map(|size| format!("hugepages-{size}kB/enabled"));
+        for (common, largest, switches, expected) in [
+            (on, "2097152", vec![], true),
+            (off, "2097152", vec![], false),
+            (on, "2097152", vec![(&*frame, inherit)], true),
+            (on, "2097152", vec![(&*frame, off), (&small, off)], false),
+            (off, "2097152", vec![(&*frame, on)], true),
+            (off, "2097152", vec![(&*frame, inherit), (&small, on)], true),
+            (on, "536870912", vec![], false),
+            (off, "536870912", vec![(&*frame, on), (&giant, inherit)], true),
+            (on, "536870912", vec![(&*frame, on), (&giant, inherit)], false),
+        ] {
+            let folder =
+                folder(&[&switches[..], &[("enabled", common), ("hpage_pmd_size", largest)]].concat());
+            let found = has_huge_frames(folder.path().join("").as_os_str().as_bytes());
+            assert_eq!(found.unwrap_or(false), expected, "{common} {largest} {switches:?}");
+        }
     }
 
     #[test]

@@ -2,19 +2,24 @@
 
 mod file;
 pub(super) mod futex;
+mod inspect;
 mod machine;
 mod mappings;
 pub(super) mod process;
 mod remap;
 pub(crate) mod sanitizer;
+pub(super) mod thread;
 
 use std::ffi::{CStr, c_int};
 use std::time::Duration;
 
-use super::{ADDRESS_LIMIT, Addr, Extent, FRAME, Machine, Moved, Os, Refusal};
+use super::{ADDRESS_LIMIT, Addr, Extent, FRAME, Machine, Moved, Os, PAGE, Refusal};
 
 /// Smaller requests fit any machine, and save asking for its size.
 const SURELY_PLAUSIBLE: usize = 64 << 20;
+
+/// Linux 5.18 and later. The libc crate has it only for glibc.
+const MADV_DONTNEED_LOCKED: c_int = 24;
 
 /// The real kernel.
 pub(crate) struct Linux;
@@ -28,7 +33,7 @@ unsafe impl Os for Linux {
 
     fn map(&self, len: usize) -> Option<Extent> {
         let _errno = SavedErrno::new();
-        mmap(None, len, 0).inspect(|&extent| advise(extent, libc::MADV_NOHUGEPAGE))
+        mmap(None, len, 0).inspect(|&extent| _ = advise(extent, libc::MADV_NOHUGEPAGE))
     }
 
     fn reserve(&self, len: usize, near: Option<Addr>) -> Result<Extent, Refusal> {
@@ -57,17 +62,49 @@ unsafe impl Os for Linux {
     unsafe fn purge(&self, extent: Extent) -> bool {
         let _errno = SavedErrno::new();
         // SAFETY: the caller gives the contents up.
-        unsafe { libc::madvise(extent.start.as_ptr(), extent.len(), libc::MADV_DONTNEED) == 0 }
+        let discard = |advice| unsafe { libc::madvise(extent.start.as_ptr(), extent.len(), advice) == 0 };
+        discard(libc::MADV_DONTNEED) || discard(MADV_DONTNEED_LOCKED)
     }
 
-    fn advise_huge(&self, frames: Extent, huge: bool) {
+    unsafe fn lend(&self, frames: Extent) {
         let _errno = SavedErrno::new();
-        // Huge frames grow from one end and merge; it is the exceptions among them that add mappings.
+        // SAFETY: the caller gives the contents up.
+        unsafe { libc::madvise(frames.start.as_ptr(), frames.len(), libc::MADV_FREE) };
+    }
+
+    fn advise_huge(&self, frames: Extent, huge: bool) -> bool {
+        let _errno = SavedErrno::new();
+        // Taking the advice back is what bounds the memory, so only giving it is ever refused.
+        let has_room = mappings::may_add(2);
         if huge {
-            advise(frames, libc::MADV_HUGEPAGE);
-        } else if mappings::may_add(2) {
-            advise(frames, libc::MADV_NOHUGEPAGE);
+            has_room && advise(frames, libc::MADV_HUGEPAGE)
+        } else {
+            advise(frames, libc::MADV_NOHUGEPAGE)
         }
+    }
+
+    fn split(&self, addr: Addr) {
+        let _errno = SavedErrno::new();
+        // To age one page of a huge one, the kernel must split it.
+        advise(Extent::new(addr, 1).outer(self.page_size()), libc::MADV_COLD);
+    }
+
+    fn shed_zeros(&self, frame: Extent) {
+        let _errno = SavedErrno::new();
+        // Unmapping brings the kernel's figure for the peak up to date. A split does not, and would flatter it.
+        // SAFETY: just mapped, and known to nobody.
+        mmap(None, self.page_size(), 0).into_iter().for_each(|page| _ = unsafe { munmap(page) });
+        self.split(frame.start);
+    }
+
+    fn is_private(&self, frame: Extent) -> Option<bool> {
+        let _errno = SavedErrno::new();
+        inspect::is_private(frame)
+    }
+
+    fn is_locked(&self, extent: Extent) -> bool {
+        let _errno = SavedErrno::new();
+        inspect::is_locked(extent)
     }
 
     fn can_move(&self) -> bool {
@@ -81,12 +118,24 @@ unsafe impl Os for Linux {
         unsafe { remap::move_frames(from, to) }
     }
 
-    fn is_resident(&self, addr: Addr) -> bool {
+    fn residency<'a>(&self, extent: Extent, states: &'a mut [u8]) -> Option<&'a [u8]> {
         let _errno = SavedErrno::new();
-        let mut state = 0;
-        // SAFETY: one page's state is one byte.
-        unsafe { libc::mincore(addr.align_down(self.page_size()).as_ptr(), 1, &mut state) };
-        state & 1 != 0
+        inspect::residency(extent, states)
+    }
+
+    fn peek<const N: usize>(&self, pages: [Addr; N], copies: &mut [[u8; PAGE]; N]) -> bool {
+        let _errno = SavedErrno::new();
+        inspect::peek(pages, copies)
+    }
+
+    fn thread(&self) -> usize {
+        // SAFETY: no preconditions.
+        unsafe { libc::pthread_self() as usize }
+    }
+
+    fn barrier(&self) -> bool {
+        let _errno = SavedErrno::new();
+        thread::barrier()
     }
 
     fn machine(&self) -> Machine {
@@ -117,7 +166,7 @@ unsafe impl Os for Linux {
 
     fn spawn(&self, work: fn()) -> bool {
         let _errno = SavedErrno::new();
-        process::spawn(work)
+        thread::spawn(work)
     }
 }
 
@@ -169,10 +218,10 @@ unsafe fn munmap(extent: Extent) -> bool {
     extent.is_empty() || unsafe { libc::munmap(extent.start.as_ptr(), extent.len()) == 0 }
 }
 
-/// `advice` must be about huge pages. A kernel without them refuses, which is as good.
-fn advise(extent: Extent, advice: c_int) {
-    // SAFETY: such advice changes no contents.
-    unsafe { libc::madvise(extent.start.as_ptr(), extent.len(), advice) };
+/// `advice` must be of a kind that changes no contents.
+fn advise(extent: Extent, advice: c_int) -> bool {
+    // SAFETY: it changes no contents.
+    unsafe { libc::madvise(extent.start.as_ptr(), extent.len(), advice) == 0 }
 }
 
 fn errno() -> c_int {

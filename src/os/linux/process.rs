@@ -1,7 +1,7 @@
 //! Threads, `fork`, unloading and standard error.
 
 use std::ffi::c_void;
-use std::mem::{self, MaybeUninit};
+use std::mem::MaybeUninit;
 use std::ptr;
 
 use super::SavedErrno;
@@ -40,18 +40,10 @@ impl ThreadExit {
     }
 }
 
-/// Has the forking thread call `before`, then `in_parent` and `in_child` in the two processes.
-///
-/// # Safety
-///
-/// The three are sound when called in that way.
-pub(crate) unsafe fn on_fork(
-    before: unsafe extern "C" fn(),
-    in_parent: unsafe extern "C" fn(),
-    in_child: unsafe extern "C" fn(),
-) {
-    // SAFETY: the caller's contract.
-    unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+/// Has the forking thread call `before`, and then `after` in each of the two processes.
+pub(crate) fn on_fork(before: extern "C" fn(), after: extern "C" fn()) {
+    // SAFETY: both are safe to call at any time.
+    unsafe { libc::pthread_atfork(Some(before), Some(after), Some(after)) };
 }
 
 /// If this code is in a shared library, keeps it loaded: exiting threads and our own still need it.
@@ -68,33 +60,6 @@ pub(crate) fn pin_library() {
     {
         // SAFETY: the name is the loader's own, and nothing new is loaded.
         unsafe { libc::dlopen(ours.dli_fname, libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE) };
-    }
-}
-
-pub(super) fn spawn(work: fn()) -> bool {
-    extern "C" fn start(work: *mut c_void) -> *mut c_void {
-        // SAFETY: the name ends in a zero, and `spawn` made `work` from a `fn()`.
-        let work = unsafe {
-            libc::pthread_setname_np(libc::pthread_self(), c"tensorheap".as_ptr());
-            mem::transmute::<*mut c_void, fn()>(work)
-        };
-        work();
-        ptr::null_mut()
-    }
-
-    let (mut all, mut before, mut thread) =
-        (MaybeUninit::uninit(), MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each value is filled by the call before the one that reads it.
-    unsafe {
-        // The thread inherits the mask, so there is no moment at which it could take a signal.
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-        let started = libc::pthread_create(thread.as_mut_ptr(), ptr::null(), start, work as *mut c_void) == 0;
-        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
-        if started {
-            libc::pthread_detach(thread.assume_init());
-        }
-        started
     }
 }
 

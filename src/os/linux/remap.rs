@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Linux, advise, errno, mappings, mmap, munmap};
+use super::{Linux, advise, errno, inspect, mappings, mmap, munmap};
 use crate::os::{Addr, Extent, FRAME, Moved, Os};
 
 const UNTRIED: u8 = 0;
@@ -45,6 +45,10 @@ fn try_on_scratch_pages() -> Option<bool> {
 ///
 /// As [`Os::move_frames`].
 pub(super) unsafe fn move_frames(from: Extent, to: Addr) -> Moved {
+    // A move would unlock its source, and put the source's state in place of the destination's.
+    if inspect::is_locked(from) || inspect::is_locked(Extent::new(to, from.len())) {
+        return Moved::default();
+    }
     let mut len = 0;
     while len < from.len() && is_supported() && mappings::may_add(2) {
         // Before Linux 6.17 a move across mappings fails; since then it can fail half done.

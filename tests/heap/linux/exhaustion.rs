@@ -1,5 +1,11 @@
 //! Running out of memory gives null, and the program goes on.
 
+use std::hint::black_box;
+use std::sync::Barrier;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+
 use tensorheap::stats;
 
 use super::isolation::{isolated, isolated_with};
@@ -103,5 +109,43 @@ fn absurd_sizes_beyond_the_machine_give_null_at_once_and_keep_the_cache() {
             assert!(Vec::<u8>::new().try_reserve_exact(size).is_err() && !block.resize(size));
         }
         assert_eq!(stats(), before);
+    });
+}
+
+#[test]
+fn the_hard_limit_is_exact_under_threads() {
+    const THREADS: usize = 16;
+    const BLOCK: usize = 300 * KIB;
+    isolated(|| {
+        let (weights, step) = (Vec::<u8>::with_capacity(16 * MIB), Barrier::new(THREADS + 1));
+        let refusals = AtomicUsize::new(0);
+        let work = || {
+            step.wait();
+            step.wait();
+            for round in 0..200 {
+                let mut block = Vec::<u8>::new();
+                refusals.fetch_add(block.try_reserve_exact(BLOCK).is_err().into(), Relaxed);
+                thread::yield_now();
+                drop(block);
+                if round % 2 == 0 {
+                    tensorheap::trim();
+                }
+            }
+            step.wait();
+            step.wait();
+        };
+        thread::scope(|scope| {
+            (0..THREADS).for_each(|_| _ = scope.spawn(work));
+            step.wait();
+            let limit = stats().peak_bytes + THREADS * (BLOCK + 4 * KIB);
+            set(|settings| settings.limit_bytes = Some(limit));
+            step.wait();
+            step.wait();
+            let peak = stats().peak_bytes;
+            set(|settings| settings.limit_bytes = None);
+            step.wait();
+            assert!(refusals.load(Relaxed) == 0 && peak <= limit, "{refusals:?}, and {peak} of {limit}");
+        });
+        black_box(weights);
     });
 }

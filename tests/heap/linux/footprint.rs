@@ -6,7 +6,7 @@ use super::{blocks, drop_every_other, touched};
 use crate::MIB;
 use crate::block::{Block, layout};
 
-fn huge_bytes() -> usize {
+pub fn huge_bytes() -> usize {
     figure("/proc/self/smaps_rollup", "AnonHugePages:")
 }
 
@@ -83,21 +83,26 @@ fn scattered_free_memory_serves_a_longer_block() {
 }
 
 #[test]
-#[ignore = "writes to 300 MB fifty times over"]
-fn long_runs_need_no_more_than_the_second_pass() {
+#[ignore = "writes to 500 MB sixty times over"]
+fn long_runs_stay_near_the_live_bytes_while_threads_come_and_stay() {
     isolated(|| {
-        let trace = include_str!("../../../benches/traces/cpu_minilm_infer_varlen.csv");
+        let trace = include_str!("../../../benches/traces/cpu_resnet18_train.csv");
         let events = trace.lines().filter_map(|line| match line.split(',').collect::<Vec<_>>()[..] {
             ["alloc", id, bytes, _] => Some((id.parse().unwrap(), bytes.parse().unwrap())),
             ["free", id, ..] => Some((id.parse().unwrap(), 0)),
             _ => None,
         });
         let events: Vec<(usize, usize)> = events.collect();
-        let peaks = [(); 50].map(|()| {
+        for pass in 0..60 {
             let mut live = vec![Vec::new(); events.len()];
-            events.iter().for_each(|&(id, bytes)| live[id] = touched(bytes));
-            peak_resident()
-        });
-        assert!(peaks[1] > 250 * MIB && peaks[49] * 100 <= peaks[1] * 105, "{peaks:?}");
+            for (index, &(id, bytes)) in events.iter().enumerate() {
+                live[id] = touched(bytes);
+                if index == pass * 61 {
+                    std::thread::spawn(|| (blocks(3, 1000), std::thread::park()));
+                }
+            }
+        }
+        let (live, peak) = (483_945_992, peak_resident());
+        assert!((live..live + live / 20 + 16 * MIB).contains(&peak), "{peak}");
     });
 }

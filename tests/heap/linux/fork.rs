@@ -1,5 +1,7 @@
 //! Forking, as data loaders and Python's `multiprocessing` do.
 
+use std::ffi::c_void;
+use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::thread;
@@ -7,7 +9,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::isolation::isolated;
+use super::isolation::{isolated, isolated_with};
 use super::process::{in_forked_child, resident, status};
 use super::{eventually, set};
 use crate::block::Block;
@@ -67,8 +69,11 @@ fn fork_while_the_background_thread_runs_leaves_a_child_that_gives_memory_back()
         drop(Block::new(32 * MIB));
         assert_eq!(status("Threads:"), 3);
         in_forked_child(|| {
+            assert!(resident() < 40 * MIB, "the inherited cache has gone");
+            drop((inherited, Block::new(MIB)));
+            assert!(resident() < 8 * MIB && status("Threads:") == 1, "it could `unshare` now");
             set(|settings| settings.delay = Duration::from_millis(20));
-            drop(inherited);
+            drop(Block::new(32 * MIB));
             eventually(|| resident() < 8 * MIB && status("Threads:") == 1);
         });
     });
@@ -86,5 +91,53 @@ fn fork_handlers_of_the_program_may_allocate() {
         unsafe { libc::pthread_atfork(Some(allocate), Some(allocate), Some(allocate)) };
         in_forked_child(|| assert_eq!(CALLS.load(Relaxed), 2));
         assert_eq!(CALLS.load(Relaxed), 2);
+    });
+}
+
+#[test]
+fn fork_handlers_that_are_older_than_the_heaps_may_allocate() {
+    static CALLS: AtomicUsize = AtomicUsize::new(0);
+    extern "C" fn allocate() {
+        if std::env::var_os("EARLY_HANDLERS").is_some() {
+            drop([Block::new(100), Block::new(50 * KIB), Block::new(3 * MIB)]);
+            CALLS.fetch_add(1, Relaxed);
+        }
+    }
+    extern "C" fn register() {
+        // SAFETY: the handler can be called at any time.
+        unsafe { libc::pthread_atfork(Some(allocate), Some(allocate), Some(allocate)) };
+    }
+    #[used]
+    #[unsafe(link_section = ".init_array.00100")]
+    static EARLY: extern "C" fn() = register;
+
+    isolated_with(&[("EARLY_HANDLERS", "1")], "", || {
+        in_forked_child(|| assert_eq!(CALLS.load(Relaxed), 2));
+        assert_eq!(CALLS.load(Relaxed), 2);
+    });
+}
+
+#[test]
+fn the_background_thread_does_not_keep_a_process_alive() {
+    extern "C" fn fork_and_exit(_: *mut c_void) -> *mut c_void {
+        // SAFETY: as `in_forked_child`. The child ends when this thread does, and the heap's has.
+        unsafe {
+            let (child, mut status) = (libc::fork(), 1);
+            if child == 0 {
+                std::mem::forget(Block::new(32 * MIB));
+                return ptr::null_mut();
+            }
+            libc::waitpid(child, &mut status, 0);
+            ptr::without_provenance_mut(status as usize)
+        }
+    }
+    isolated(|| {
+        let (mut thread, mut status) = (std::mem::MaybeUninit::uninit(), ptr::dangling_mut());
+        // SAFETY: the handle is written before it is read.
+        unsafe {
+            libc::pthread_create(thread.as_mut_ptr(), ptr::null(), fork_and_exit, ptr::null_mut());
+            libc::pthread_join(thread.assume_init(), &mut status);
+        }
+        assert!(status.is_null());
     });
 }

@@ -1,12 +1,13 @@
 //! Idle memory goes back, and the thread that sees to it keeps out of the program's way.
 
 use std::fs;
+use std::hint::black_box;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use super::isolation::{isolated, isolated_with};
-use super::process::{resident, status};
-use super::{blocks, eventually, set};
+use super::process::{figure, resident, status};
+use super::{blocks, eventually, set, touched};
 use crate::MIB;
 use crate::block::Block;
 
@@ -51,7 +52,7 @@ fn idling_after_a_small_spike_gives_it_back_around_the_survivors() {
         rng.shuffle(&mut spike);
         spike.truncate(50);
         spike.shrink_to_fit();
-        eventually(|| resident() < 40 * MIB && extra_threads() == 0);
+        eventually(|| resident() < 40 * MIB);
     });
 }
 
@@ -67,18 +68,34 @@ fn a_busy_program_gives_back_the_spike_that_it_no_longer_needs() {
 }
 
 #[test]
-fn the_background_thread_starts_only_for_much_and_again_after_it_has_ended() {
+fn the_background_thread_starts_only_for_a_big_heap_and_again_after_it_has_ended() {
     isolated(|| {
         for _ in 0..2 {
             set(|settings| settings.delay = Duration::MAX);
             drop(Block::new(6 * MIB));
-            let much = Block::new(32 * MIB);
             assert_eq!(extra_threads(), 0);
-            drop(much);
+            drop(Block::new(32 * MIB));
             assert_eq!(extra_threads(), 1);
             set(|settings| settings.delay = Duration::from_millis(20));
             eventually(|| resident() < 8 * MIB && extra_threads() == 0);
         }
+    });
+}
+
+#[test]
+fn an_idle_process_never_wakes_up() {
+    isolated(|| {
+        let _held = (Block::new(64 * MIB), black_box(vec![0u8; 256 * MIB]));
+        drop(Block::new(64 * MIB));
+        eventually(|| background_thread().is_some());
+        let status = background_thread().unwrap().join("status").into_os_string().into_string().unwrap();
+        let wakes = || figure(&status, "voluntary_ctxt_switches:");
+        let sleeps_through = |_| {
+            let before = wakes();
+            std::thread::sleep(Duration::from_secs(2));
+            wakes() == before
+        };
+        assert!((0..10).any(sleeps_through) && resident() < 64 * MIB + AT_REST);
     });
 }
 
@@ -113,13 +130,15 @@ fn the_background_thread_can_be_forbidden_and_later_frees_do_its_work() {
 }
 
 #[test]
-fn the_background_thread_can_be_stopped_while_it_runs() {
+fn turning_the_background_thread_off_joins_it() {
     isolated(|| {
-        set(|settings| settings.delay = Duration::MAX);
-        drop(Block::new(32 * MIB));
-        assert_eq!(extra_threads(), 1);
-        set(|settings| settings.background_thread = false);
-        eventually(|| extra_threads() == 0);
-        assert!(resident() > 32 * MIB);
+        let mut held = Vec::new();
+        for _ in 0..10 {
+            set(|settings| settings.background_thread = true);
+            held.push(touched(18 * MIB));
+            assert_eq!(extra_threads(), 1);
+            set(|settings| settings.background_thread = false);
+            assert_eq!(extra_threads(), 0);
+        }
     });
 }

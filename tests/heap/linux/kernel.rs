@@ -11,11 +11,23 @@ use crate::shelf::{Shelf, mixed_size};
 use crate::{KIB, MIB};
 
 /// From now on this system call fails in this thread, and in those that it starts.
-fn refuse(call: c_long, errno: c_int) {
+pub fn refuse(call: c_long, errno: c_int) {
+    refuse_if(0, call as u32, call, errno);
+}
+
+fn refuse_advice(advice: u32) {
+    const THIRD_ARGUMENT: u32 = 32;
+    refuse_if(THIRD_ARGUMENT, advice, libc::SYS_madvise, libc::EINVAL);
+}
+
+/// The same, only if the word at `offset` in the call's description is `value`.
+fn refuse_if(offset: u32, value: u32, call: c_long, errno: c_int) {
     let step = |code: u32, jf, k| sock_filter { code: code as u16, jt: 0, jf, k };
     let mut steps = [
         step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, call as u32),
+        step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 3, call as u32),
+        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, offset),
+        step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, value),
         step(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ERRNO | errno as u32),
         step(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ALLOW),
     ];
@@ -73,6 +85,44 @@ fn madvise_may_fail() {
 }
 
 #[test]
+fn the_calls_that_look_at_pages_and_threads_may_be_refused() {
+    isolated(|| {
+        for call in [libc::SYS_mincore, libc::SYS_process_vm_readv, libc::SYS_membarrier, libc::SYS_msync] {
+            refuse(call, libc::EPERM);
+        }
+        exercise_the_pages();
+        tensorheap::trim();
+        assert!(resident() < 8 * MIB, "{}", resident());
+    });
+}
+
+#[test]
+fn under_mlockall_blocks_stay_locked_and_trim_gives_back() {
+    isolated(|| {
+        // SAFETY: it changes no contents.
+        if unsafe { libc::geteuid() != 0 || libc::mlockall(libc::MCL_CURRENT | libc::MCL_FUTURE) != 0 } {
+            return println!("skipped: it takes privileges");
+        }
+        let before = resident();
+        let mut held = blocks(8, 8 * MIB);
+        drop_every_other(&mut held);
+        held.push(Block::new(20 * MIB));
+        held.extend(blocks(4, 8 * MIB));
+        // SAFETY: it does nothing to private memory, but refuses any that is locked.
+        let is_locked = |page: *mut u8| unsafe { libc::msync(page.cast(), 1, libc::MS_INVALIDATE) != 0 };
+        for block in &held {
+            let frames = (0..block.len() - 2 * MIB).step_by(2 * MIB);
+            let mut starts =
+                frames.map(|offset| block.as_ptr().map_addr(|at| (at + offset).next_multiple_of(2 * MIB)));
+            assert!(starts.all(is_locked));
+        }
+        drop(held);
+        tensorheap::trim();
+        assert!(resident() < before + 16 * MIB, "{before}, then {}", resident());
+    });
+}
+
+#[test]
 fn proc_and_sys_may_be_unreadable() {
     isolated(|| {
         refuse(libc::SYS_openat, libc::ENOENT);
@@ -106,6 +156,8 @@ fn zeroing_holds_for_locked_pages_that_cannot_be_purged() {
         assert_eq!(unsafe { libc::mlock(locked.as_ptr().add(256 * KIB).cast(), 32 * KIB) }, 0);
         let places = [256 * KIB, 272 * KIB].map(|offset| locked.as_ptr().addr() + offset);
         drop((locked, other));
+        // As before Linux 5.18.
+        refuse_advice(24);
         tensorheap::trim();
         assert!(resident() < 6 * MIB, "the other pages still go back");
         let zeroed: Vec<_> = (0..80).map(|_| Block::zeroed(layout(200 * KIB, 1))).collect();

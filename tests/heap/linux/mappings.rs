@@ -7,8 +7,9 @@ use fastrand::Rng;
 
 use super::isolation::isolated;
 use super::kernel::exercise_the_pages;
-use super::process::{mapping_count, status};
+use super::process::{mapping_count, peak_resident, status};
 use super::{blocks, drop_every_other};
+use crate::block::Block;
 use crate::{KIB, MIB};
 
 /// Adds mappings of the program's own until there are `count` more or the kernel refuses, and then gives
@@ -63,6 +64,20 @@ fn mapping_count_at_the_kernels_limit_harms_no_block() {
         exercise_the_pages();
         crowd(70_000, 4);
         exercise_the_pages();
+    });
+}
+
+#[test]
+fn pages_still_move_in_a_process_with_many_mappings_of_its_own() {
+    isolated(|| {
+        crowd(20_000, 0);
+        // Each of these is charged for mappings, so that they come to be counted.
+        for _ in 0..3000 {
+            drop(black_box(Vec::<u8>::with_capacity(12 * MIB)));
+            tensorheap::trim();
+        }
+        let (mut growing, _obstacle) = (Block::new(64 * MIB), Block::new(16 * MIB));
+        assert!(growing.resize(66 * MIB) && peak_resident() < 100 * MIB, "{}", peak_resident());
     });
 }
 

@@ -13,6 +13,7 @@ mod mappings;
 #[cfg(any(feature = "checked", feature = "asan"))]
 mod misuse;
 mod process;
+mod promise;
 mod threads;
 
 use tensorheap::Settings;

@@ -128,13 +128,13 @@ fn stranding_spares_threads_that_take_turns() {
             thread::scope(|scope| {
                 for size in sizes.repeat(16) {
                     scope.spawn(move || {
-                        // A thread that starts during a turn leaves its first slabs among that turn's blocks.
-                        together.wait();
                         let ours = turn.lock().unwrap();
                         drop((0..64 * MIB / size).map(|_| touched(size)).collect::<Vec<_>>());
                         drop(ours);
                         together.wait();
                     });
+                    // So that threads start, and make their first slabs, in the middle of a turn.
+                    thread::sleep(std::time::Duration::from_millis(3));
                 }
             });
             assert!(peak_resident() < 80 * MIB, "{}", peak_resident());

@@ -1,17 +1,20 @@
 //! The state under the pages' lock, and the splitting and merging that keep it true.
 
 use std::ops::{Deref, DerefMut};
+use std::time::Duration;
 
 use super::decay::Decay;
 use super::free_set::FreeSet;
 use super::heat::Heat;
+use super::probation::Terms;
+use super::slack::Slack;
 use super::span::Records;
-use super::{PAGE, PageMap, Span, SpanList, State};
+use super::{Kind, PageMap, Span, SpanList, State};
 use crate::heap::Settings;
-use crate::os::{Addr, Extent, Guard, Machine, Os};
+use crate::os::{Addr, Extent, Guard, Machine, Os, PAGE};
 
-/// The most records that one operation needs: a new reservation, a claim, and what is left on each side.
-const RECORDS_PER_OPERATION: usize = 4;
+/// The most records that one operation needs: a new reservation, a claim with its margins, and what is left on each side.
+const RECORDS_PER_OPERATION: usize = 6;
 
 /// Spans tile all that is mapped, and no two neighbours are both warm or both cold:
 ///
@@ -22,7 +25,14 @@ pub struct Ledger {
     /// Listed so that the child of a `fork`, in which their holders do not exist, can take them back.
     pub in_transit: SpanList,
     pub used: usize,
+    used_by_kind: [usize; Kind::COUNT],
     pub peak_used: usize,
+    pub slack: Slack,
+    /// Rises when a thread has had to wait for the lock, and falls when one has not.
+    pub contention: u32,
+    pub exchange_emptied: Duration,
+    /// The cold bytes taken into use since a background thread was last started, or this process was.
+    pub faulted: usize,
     pub mapped: usize,
     /// The end of the last reservation, where the next one should go.
     pub frontier: Option<Addr>,
@@ -31,8 +41,6 @@ pub struct Ledger {
     pub configured: bool,
     /// Known once the heap is big.
     pub machine: Option<Machine>,
-    /// Whether any frame was ever advised to be huge.
-    pub has_huge_frames: bool,
     pub decay: Decay,
     pub heat: Heat,
     records: Records,
@@ -45,13 +53,17 @@ impl Ledger {
             cold: FreeSet::new(),
             in_transit: SpanList::new(),
             used: 0,
+            used_by_kind: [0; Kind::COUNT],
             peak_used: 0,
+            slack: Slack::new(),
+            contention: 0,
+            exchange_emptied: Duration::ZERO,
+            faulted: 0,
             mapped: 0,
             frontier: None,
             settings: Settings::DEFAULT,
             configured: false,
             machine: None,
-            has_huge_frames: false,
             decay: Decay::new(),
             heat: Heat::new(),
             records: Records::new(),
@@ -65,6 +77,24 @@ impl Ledger {
 
     pub fn note_peak(&mut self) {
         self.peak_used = self.peak_used.max(self.used);
+        self.slack.high_water = self.slack.high_water.max(self.used);
+    }
+
+    pub fn used_by(&self, kind: Kind) -> usize {
+        self.used_by_kind[kind.index()]
+    }
+
+    /// The bytes that may be resident.
+    pub fn footprint(&self) -> usize {
+        self.used + self.warm.bytes()
+    }
+
+    pub fn terms(&self) -> Terms {
+        Terms {
+            huge_pages: self.settings.huge_pages && self.machine.is_some_and(|machine| machine.huge_frames),
+            background_thread: self.settings.background_thread,
+            footprint: self.footprint(),
+        }
     }
 }
 
@@ -105,20 +135,26 @@ impl<O: Os> Books<'_, O> {
         self.map.get(addr - PAGE).filter(|span| span.is_free() && span.extent().end == addr)
     }
 
-    /// Makes a span of pages that are in none.
+    /// Makes a free span of pages that are in none.
     pub fn enter(&mut self, extent: Extent, state: State) -> Span {
-        let span = self.records.take();
-        span.state.set(state);
+        let now = self.heat.now();
+        let span = self.records.take(state, now);
         self.describe(span, extent);
         match state {
             State::Warm => self.warm.insert(span),
             State::Cold => self.cold.insert(span),
-            State::InTransit => self.in_transit.push_front(span),
-            _ => {
-                self.used += extent.len();
-                span.written.set(self.heat.write(extent.len()));
-            }
+            _ => self.in_transit.push_front(span),
         }
+        span
+    }
+
+    /// Makes a span in use of pages that are in none.
+    pub fn enter_used(&mut self, extent: Extent, state: State, kind: Kind) -> Span {
+        let written = self.heat.write(extent.len());
+        let span = self.records.take(state, written);
+        self.records.set_kind(span, kind);
+        self.describe(span, extent);
+        self.count(span, usize::wrapping_add);
         span
     }
 
@@ -128,27 +164,27 @@ impl<O: Os> Books<'_, O> {
             State::Warm => self.warm.remove(span),
             State::Cold => self.cold.remove(span),
             State::InTransit => self.in_transit.remove(span),
-            _ => self.used -= span.len(),
+            _ => self.count(span, usize::wrapping_sub),
         }
         self.records.recycle(span);
         span.extent()
     }
 
     /// Makes pages that are in no span warm or cold, as one span with their like on either side.
-    pub fn enter_free(&mut self, mut extent: Extent, state: State) {
+    pub fn enter_free(&mut self, mut extent: Extent, state: State) -> Span {
         if let Some(before) = self.free_until(extent.start).filter(|span| span.state() == state) {
             extent.start = self.strike(before).start;
         }
         if let Some(after) = self.free_from(extent.end).filter(|span| span.state() == state) {
             extent.end = self.strike(after).end;
         }
-        self.enter(extent, state);
+        self.enter(extent, state)
     }
 
     /// Frees a span that the caller holds. It needs no new record, so it cannot fail.
-    pub fn release(&mut self, span: Span, state: State) {
+    pub fn release(&mut self, span: Span, state: State) -> Span {
         let extent = self.strike(span);
-        self.enter_free(extent, state);
+        self.enter_free(extent, state)
     }
 
     /// Ends a span whose pages are no longer ours.
@@ -180,9 +216,11 @@ impl<O: Os> Books<'_, O> {
     }
 
     /// Changes the pages of a span in use. Those it gains must be in no span; those it loses are then in none.
-    pub fn resize(&mut self, span: Span, extent: Extent) {
-        self.used = self.used - span.len() + extent.len();
+    pub fn resize(&mut self, span: Span, extent: Extent, kind: Kind) {
+        self.count(span, usize::wrapping_sub);
+        self.records.set_kind(span, kind);
         self.describe(span, extent);
+        self.count(span, usize::wrapping_add);
     }
 
     /// Cuts a span in use down to `keep`, and frees the rest as warm. Without records it stays whole.
@@ -191,7 +229,7 @@ impl<O: Os> Books<'_, O> {
         if whole == keep || self.prepare().is_none() {
             return whole == keep;
         }
-        self.resize(span, keep);
+        self.resize(span, keep, span.kind());
         for rest in whole.around(keep).into_iter().filter(|rest| !rest.is_empty()) {
             self.enter_free(rest, State::Warm);
         }
@@ -209,8 +247,13 @@ impl<O: Os> Books<'_, O> {
         }
     }
 
-    fn describe(&self, span: Span, extent: Extent) {
-        span.extent.set(extent);
+    fn count(&mut self, span: Span, change: fn(usize, usize) -> usize) {
+        self.used = change(self.used, span.len());
+        self.used_by_kind[span.kind().index()] = change(self.used_by(span.kind()), span.len());
+    }
+
+    fn describe(&mut self, span: Span, extent: Extent) {
+        self.records.set_extent(span, extent);
         self.map.set(extent.start, span);
         self.map.set(extent.end - PAGE, span);
     }

@@ -2,8 +2,8 @@
 
 use std::iter::successors;
 
-use super::{PAGE, Span, SpanList};
-use crate::os::ADDRESS_LIMIT;
+use super::{Span, SpanList};
+use crate::os::{ADDRESS_LIMIT, PAGE};
 
 /// Each doubling of length is cut into `1 << PRECISION` bins.
 const PRECISION: u32 = 4;

@@ -14,7 +14,7 @@ const REMEMBERED: usize = 8;
 
 /// The bytes handed out so far, modulo the word.
 #[derive(Clone, Copy)]
-pub struct Moment(usize);
+pub struct Moment(pub usize);
 
 /// Free pages, and when they were handed out.
 #[derive(Clone, Copy)]
@@ -32,6 +32,15 @@ pub struct Heat {
 impl Heat {
     pub const fn new() -> Self {
         Self { now: Moment(0), spots: [Spot { extent: Extent::EMPTY, written: Moment(0) }; REMEMBERED] }
+    }
+
+    pub fn now(&self) -> Moment {
+        self.now
+    }
+
+    /// The bytes handed out since then.
+    pub fn age(&self, then: Moment) -> usize {
+        self.now.0.wrapping_sub(then.0)
     }
 
     /// Notes that pages are no longer free.

@@ -6,148 +6,181 @@
 mod books;
 #[cfg(any(test, fuzzing))]
 mod check;
+mod crowding;
 mod decay;
+mod exchange;
 mod fill;
 mod free_set;
 mod heat;
 mod page_map;
 mod placement;
+mod probation;
 mod purge;
 mod resize;
+mod reuse;
+mod slack;
 mod span;
 mod span_list;
+mod tending;
+mod vacancies;
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 
 use books::{Books, Ledger};
-use fill::NO_ZEROS;
-pub use fill::Zeros;
+use exchange::Exchange;
 pub use page_map::PageMap;
 pub use placement::Request;
+use probation::{Kind, Probation};
 pub use span::{Span, State};
 pub use span_list::SpanList;
+pub use vacancies::{Tally, Vacancies};
 
+use super::keeper::Call;
 use crate::heap::{Settings, Stats};
-use crate::os::{Extent, Lock, Os, Refusal, sanitizer};
-
-/// The unit in which spans are measured, whatever the kernel's page size.
-pub const PAGE: usize = 4096;
+use crate::os::{Bell, Extent, FRAME, Guard, Lock, Os, PAGE, Refusal};
 
 pub struct PageHeap<O> {
     pub os: O,
     pub map: PageMap,
     ledger: Lock<Ledger>,
-    /// Calls [`PageHeap::run_in_background`] on this heap.
-    background_entry: fn(),
+    probation: Probation,
+    /// Calls the background thread.
+    pub bell: Bell,
+    /// Set whenever new pages are taken, for whoever wants to know.
+    pub has_grown: AtomicBool,
+    exchange: Exchange,
+    /// The most that the exchange may hold now.
+    exchange_room: AtomicUsize,
+    /// The background thread's whole life.
+    keeper: fn(),
 }
 
 impl<O: Os> PageHeap<O> {
-    pub const fn new(os: O, background_entry: fn()) -> Self {
-        Self { os, map: PageMap::new(), ledger: Lock::new(Ledger::new()), background_entry }
+    pub const fn new(os: O, keeper: fn()) -> Self {
+        Self {
+            os,
+            map: PageMap::new(),
+            ledger: Lock::new(Ledger::new()),
+            probation: Probation::new(),
+            bell: Bell(AtomicU32::new(0)),
+            has_grown: AtomicBool::new(false),
+            exchange: Exchange {
+                rows: [const { [const { AtomicUsize::new(0) }; _] }; _],
+                bytes: AtomicUsize::new(0),
+            },
+            exchange_room: AtomicUsize::new(0),
+            keeper,
+        }
     }
 
-    /// A span for a slab or a large block, and those of its parts that read as zero.
-    pub fn allocate(&self, request: Request, state: State) -> Result<(Span, Zeros), Refusal> {
-        let mut books = self.books();
-        books.admit(request.len)?;
-        if let Some(window) = books.hottest_fit(request) {
-            books.carve(window.first, window.extent, |_| {});
-            let span = books.enter(window.extent, state);
-            books.note_peak();
-            return Ok((span, NO_ZEROS));
+    /// A span for a slab or a large block.
+    pub fn allocate(&self, request: Request, state: State) -> Result<Span, Refusal> {
+        if self.is_table(request.kind, request.len) {
+            return self.allocate_cold(request, state, 0);
         }
+        let mut books = self.contested_books();
+        books.admit(request.len)?;
+        let Some(window) = books.hottest_fit(request) else {
+            drop(books);
+            return self.allocate_cold(request, state, 0);
+        };
+        books.carve(window.first, window.extent, |_| {});
+        let span = books.enter_used(window.extent, state, request.kind);
+        books.note_peak();
+        let kind_bytes = books.used_by(request.kind);
         drop(books);
-        self.allocate_cold(request, state, 0)
+        // SAFETY: the span is new.
+        unsafe {
+            self.reuse(
+                span,
+                Extent::between(window.extent.start + request.copied, window.extent.end),
+                kind_bytes,
+            )
+        };
+        self.attribute(window.extent, request.kind);
+        Ok(span)
     }
 
     /// A span that is at least partly cold. The caller will move frames of its own into the first
     /// `incoming` bytes, so it is best if they hold none.
-    fn allocate_cold(
-        &self,
-        request: Request,
-        state: State,
-        incoming: usize,
-    ) -> Result<(Span, Zeros), Refusal> {
+    fn allocate_cold(&self, request: Request, state: State, incoming: usize) -> Result<Span, Refusal> {
+        self.audit_if_overdue();
+        let wants_cold = incoming > 0 || self.is_table(request.kind, request.len);
+        let will_move = !self.is_distrusted(request.kind) && self.os.can_move();
         loop {
             let mut books = self.books();
             books.admit(request.len)?;
-            let find = |books: &Books<'_, O>| match incoming {
-                0 => books.warmest_window(request),
-                _ => books.best_fit(request, State::Cold),
+            let find = |books: &Books<'_, O>| match wants_cold {
+                false => books.warmest_window(request, will_move && books.warm.bytes() >= request.len),
+                true => books.best_fit(request, State::Cold),
             };
             let window = match find(&books) {
                 Some(window) => window,
                 None => {
-                    books.reserve(request.len + request.align - PAGE)?;
+                    let frames = books.reserve(request.len + request.align - PAGE)?;
+                    self.make_ready(frames, books.terms(), request.kind);
                     find(&books).ok_or(Refusal::Exhausted)?
                 }
             };
             let mut claim = books.claim(window);
-            let span = books.enter(claim.extent, state);
+            let span = books.enter_used(claim.window, state, request.kind);
             drop(books);
 
-            let spared = Extent::new(claim.extent.start, window.extent.start - claim.extent.start + incoming);
-            let filled = self.fill(&mut claim, if incoming == 0 { Extent::EMPTY } else { spared });
+            let filled = self.fill(&mut claim, span, incoming, request.copied);
             let mut books = self.books();
             if let Err(lost) = filled {
                 books.strike(span);
-                books.write_off(claim.extent, lost);
+                books.abandon(&claim, lost);
                 continue;
-            }
-            if !books.cut_down(span, window.extent) {
-                books.release(span, State::Warm);
-                return Err(Refusal::Exhausted);
             }
             if incoming == 0 {
                 books.note_peak();
             }
             self.unlock_and_tend(books);
-            return Ok((span, claim.cold));
+            return Ok(span);
         }
-    }
-
-    /// A span in a mapping of its own, on small pages, all of it zero.
-    pub fn allocate_separate(&self, len: usize) -> Option<Span> {
-        let len = len.next_multiple_of(self.os.page_size());
-        let mut books = self.books();
-        books.admit(len).ok()?;
-        let extent = self.os.map(len)?;
-        if self.map.cover(&self.os, extent).is_none() {
-            // SAFETY: just mapped, and known to nobody.
-            unsafe { self.os.unmap(extent) };
-            return None;
-        }
-        books.mapped += len;
-        let span = books.enter(extent, State::Separate);
-        books.note_peak();
-        self.unlock_and_tend(books);
-        Some(span)
     }
 
     /// # Safety
     ///
     /// The caller owns the span, and nothing uses its pages any more.
+    #[inline]
     pub unsafe fn free(&self, span: Span) {
-        let mut books = self.books();
-        if span.state() == State::Large {
-            books.heat.remember(span.extent(), span.written.get());
+        if !self.try_exchange(span) {
+            // SAFETY: the same contract.
+            unsafe { self.release(span) };
         }
-        if span.state() != State::Separate {
-            books.release(span, State::Warm);
-            return self.unlock_and_tend(books);
+    }
+
+    /// # Safety
+    ///
+    /// As [`PageHeap::free`].
+    unsafe fn release(&self, span: Span) {
+        // SAFETY: the same contract.
+        let state = if self.is_table(span.kind(), span.len()) {
+            unsafe { self.clear_away(span) }
+        } else {
+            State::Warm
+        };
+        let (extent, mut books) = (span.extent(), self.contested_books());
+        if span.state() == State::Large && state == State::Warm {
+            books.heat.remember(extent, span.since());
         }
-        let extent = books.strike(span);
-        books.mapped -= extent.len();
-        drop(books);
-        sanitizer::allow(extent);
-        // SAFETY: the caller's contract. If it cannot be unmapped, only its addresses are lost.
-        unsafe { _ = self.os.unmap(extent) || self.os.purge(extent) };
+        let merged = books.release(span, state);
+        if state == State::Warm && books.is_cache_a_risk() {
+            books = self.lend(books, merged, extent);
+        }
+        self.unlock_and_tend(books);
     }
 
     /// The figures for whole spans: a slab counts as live.
     pub fn stats(&self) -> Stats {
         let books = self.books();
+        let exchanged = self.exchange.bytes.load(Relaxed).min(books.used);
         Stats {
-            live_bytes: books.used,
-            cached_bytes: books.warm.bytes(),
+            live_bytes: books.used - exchanged,
+            cached_bytes: books.warm.bytes() + exchanged,
             mapped_bytes: books.mapped,
             peak_bytes: books.peak_used.max(books.used),
         }
@@ -161,30 +194,46 @@ impl<O: Os> PageHeap<O> {
         let mut books = self.books();
         books.settings = settings;
         self.unlock_and_tend(books);
+        self.bell.ring(Call::CHANGE);
     }
 
-    /// Takes the lock until [`PageHeap::after_fork`].
+    /// Takes the locks until [`PageHeap::after_fork`]. Nothing else holds both.
     pub fn before_fork(&self) {
-        std::mem::forget(self.ledger.lock());
+        std::mem::forget((self.probation.notes.lock(), self.ledger.lock()));
     }
 
     /// # Safety
     ///
     /// This thread called [`PageHeap::before_fork`].
-    pub unsafe fn after_fork(&self, in_child: bool) {
+    pub unsafe fn after_fork(&self) {
         // SAFETY: the caller's contract.
-        let mut books = Books { ledger: unsafe { self.ledger.resume() }, map: &self.map, os: &self.os };
-        if in_child {
-            books.decay.stop_watching();
-            while let Some(span) = books.in_transit.first() {
-                books.release(span, State::Warm);
-            }
+        unsafe { drop((self.ledger.resume(), self.probation.notes.resume())) };
+    }
+
+    /// For the child of a `fork`, in which the other threads do not exist.
+    pub fn forget_other_threads(&self) {
+        self.bell.abandon();
+        self.empty_exchange();
+        self.exchange.bytes.store(0, Relaxed);
+        let mut books = self.books();
+        books.decay = decay::Decay::new();
+        books.faulted = 0;
+        while let Some(span) = books.in_transit.first() {
+            books.release(span, State::Warm);
         }
+        drop(books);
+        // The inherited cache is no use, since a write would copy it. And nobody would end its offers.
+        self.purge(usize::MAX, FRAME);
+        self.withdraw_unwatched();
     }
 
     #[inline]
     fn books(&self) -> Books<'_, O> {
-        let mut ledger = self.ledger.lock();
+        self.open(self.ledger.lock())
+    }
+
+    #[inline]
+    fn open<'a>(&'a self, mut ledger: Guard<'a, Ledger>) -> Books<'a, O> {
         if !ledger.configured {
             ledger.settings = super::environment::settings(&self.os);
             ledger.configured = true;

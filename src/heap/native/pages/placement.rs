@@ -1,12 +1,16 @@
 //! Where a request goes: to the hottest place in a warm span that fits it, or else to the free window with
 //! the fewest cold bytes.
+//!
+//! Either way it goes next to a span in use. Each cluster of those has a partly used frame at both ends, whose free
+//! pages cannot move, so the fewer clusters there are the less is stranded.
 
 use std::cmp::Reverse;
 use std::iter::{once, successors};
 
 use super::books::Books;
-use super::{PAGE, Span, State};
-use crate::os::{Addr, Extent, FRAME, Os, Refusal};
+use super::{Kind, Span, State};
+use crate::heap::native::Contents;
+use crate::os::{Addr, Extent, FRAME, Os, PAGE, Refusal};
 
 /// How many warm spans, from the tightest up, are searched for hot pages: hotter places against time under
 /// the lock.
@@ -22,21 +26,27 @@ const REACH: usize = 7;
 /// Cold spans alternate with warm ones, so a window has at most this many.
 pub const MAX_COLD_PARTS: usize = REACH + 1;
 
-/// The least address space reserved at a time: fewer system calls against room under `RLIMIT_AS`.
-const RESERVATION: usize = 16 << 20;
+/// The least address space reserved at a time, in bytes and as one part in so many of what is in use: fewer system
+/// calls against room under `RLIMIT_AS`.
+const RESERVATION: (usize, usize) = (16 << 20, 16);
 
-/// The shape of a span that is asked for. All three are multiples of [`PAGE`].
+/// A span that is asked for. Its measures are multiples of [`PAGE`].
 #[derive(Clone, Copy, Debug)]
 pub struct Request {
     pub len: usize,
     pub align: usize,
     /// The distance of its start from a multiple of `align`.
     pub phase: usize,
+    pub kind: Kind,
+    /// How many of its first bytes the heap itself is about to write.
+    pub copied: usize,
 }
 
 impl Request {
-    pub fn new(len: usize, align: usize) -> Self {
-        Self { len, align: align.max(PAGE), phase: 0 }
+    pub fn new(len: usize, align: usize, contents: Contents) -> Self {
+        let copied =
+            if let Contents::SlowGrowth { from } = contents { from.next_multiple_of(PAGE) } else { 0 };
+        Self { len, align: align.max(PAGE), phase: 0, kind: Kind::of(contents, len), copied }
     }
 
     /// The lowest place for it in `room`.
@@ -61,28 +71,58 @@ impl<O: Os> Books<'_, O> {
         Some(Window { first, extent: request.place(first.extent())? })
     }
 
-    /// A window in one warm span: the best fit, unless either end of another is hotter.
+    /// A window in one warm span: an end of the best fit, unless that of another is hotter.
+    #[inline]
     pub fn hottest_fit(&self, request: Request) -> Option<Window> {
         let tightest = self.best_fit(request, State::Warm)?;
+        let ends = |first: Span| {
+            let room = first.extent();
+            let low = self.is_wall_before(room.start).then_some(room);
+            let high = self.is_wall_at(room.end).then(|| Extent::between(room.end - request.len, room.end));
+            [low, high]
+                .into_iter()
+                .flatten()
+                .filter_map(move |room| Some(Window { first, extent: request.place(room)? }))
+        };
         // Shorter requests fill up the partly used frames, which nothing else can use or move.
         if request.len < FRAME {
-            return Some(tightest);
+            return ends(tightest.first).next().or(Some(tightest));
         }
-        let roomy = self.warm.shortest_first(request.len).take(HOT_CANDIDATES);
-        let ends = roomy.filter(|span| span.len() >= request.len).flat_map(|first| {
-            let room = first.extent();
-            let places =
-                [room, Extent::between(room.end - request.len, room.end)].map(|room| request.place(room));
-            places.into_iter().flatten().map(move |extent| Window { first, extent })
-        });
-        once(tightest).chain(ends).min_by_key(|window| Reverse(self.heat.of(window.extent)))
+        let roomy = self
+            .warm
+            .shortest_first(request.len)
+            .take(HOT_CANDIDATES)
+            .filter(|span| span.len() >= request.len);
+        once(tightest.first)
+            .chain(roomy)
+            .flat_map(ends)
+            .min_by_key(|window| Reverse(self.heat.of(window.extent)))
     }
 
-    pub fn warmest_window(&self, request: Request) -> Option<Window> {
+    /// Only if frames `will_move` into it is a window beside a span in use worth more cold bytes.
+    pub fn warmest_window(&self, request: Request, will_move: bool) -> Option<Window> {
         let around_warm =
             self.warm.longest_first().take(ANCHORS).flat_map(|core| self.windows_around(core, request));
         let all_cold = self.best_fit(request, State::Cold);
-        all_cold.into_iter().chain(around_warm).min_by_key(|&window| self.cold_bytes(window))
+        let cost = |&window: &Window| (will_move && self.is_loose(window.extent), self.cold_bytes(window));
+        all_cold.into_iter().chain(around_warm).min_by_key(cost)
+    }
+
+    /// Whether there are free pages on both sides of it, or could be.
+    pub fn is_loose(&self, extent: Extent) -> bool {
+        !self.is_wall_before(extent.start) && !self.is_wall_at(extent.end)
+    }
+
+    /// `addr` is in a free span.
+    #[inline]
+    fn is_wall_before(&self, addr: Addr) -> bool {
+        self.free_from(addr).is_some() && self.free_until(addr).is_none()
+    }
+
+    /// `addr` is in a free span, or at its end.
+    #[inline]
+    fn is_wall_at(&self, addr: Addr) -> bool {
+        self.free_until(addr).is_some() && self.free_from(addr).is_none() && self.frontier != Some(addr)
     }
 
     /// The window of `len` bytes that starts at `start`, if all of it is free.
@@ -107,11 +147,12 @@ impl<O: Os> Books<'_, O> {
     }
 
     /// Reserves cold address space for `len` bytes, after the last if it can.
-    pub fn reserve(&mut self, len: usize) -> Result<(), Refusal> {
+    pub fn reserve(&mut self, len: usize) -> Result<Extent, Refusal> {
         let least = len.next_multiple_of(FRAME);
+        let usual = RESERVATION.0.max(self.used / RESERVATION.1).next_multiple_of(FRAME);
         let reserve = |len| self.os.reserve(len, self.frontier);
-        let extent = match reserve(least.max(RESERVATION)) {
-            Err(_) if least < RESERVATION => reserve(least),
+        let extent = match reserve(least.max(usual)) {
+            Err(_) if least < usual => reserve(least),
             outcome => outcome,
         }?;
         if self.map.cover(self.os, extent).is_none() {
@@ -122,10 +163,10 @@ impl<O: Os> Books<'_, O> {
         self.mapped += extent.len();
         self.frontier = Some(extent.end);
         self.enter_free(extent, State::Cold);
-        Ok(())
+        Ok(extent)
     }
 
-    /// The windows that hold `core` and lie as far to its right, and as far to its left, as they can.
+    /// The windows at each end of `core`, and of the free pages around it.
     fn windows_around(&self, core: Span, request: Request) -> impl Iterator<Item = Window> {
         let backwards =
             move || successors(Some(core), |span| self.free_until(span.extent().start)).take(REACH + 1);
@@ -133,12 +174,15 @@ impl<O: Os> Books<'_, O> {
         let end = self.onwards(core).take(REACH + 1).last().unwrap_or(core).extent().end;
         let starts = (end - start >= request.len).then(|| {
             let leftmost = Addr(core.extent().end.0.saturating_sub(request.len));
-            [core.extent().start, leftmost].map(|wish| wish.clamp(start, end - request.len))
+            [start, end, core.extent().start, leftmost].map(|wish| wish.clamp(start, end - request.len))
         });
         starts.into_iter().flatten().filter_map(move |start| {
             let extent = request.place(Extent::between(start, end))?;
             let holds_start = |span: &Span| span.extent().covers(Extent::new(extent.start, PAGE));
-            Some(Window { first: backwards().find(holds_start)?, extent })
+            Some(Window {
+                first: backwards().chain(self.onwards(core).take(REACH + 1)).find(holds_start)?,
+                extent,
+            })
         })
     }
 

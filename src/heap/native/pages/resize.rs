@@ -2,14 +2,25 @@
 
 use std::ptr;
 
-use super::{PageHeap, Request, Span, State};
+use super::{Kind, PageHeap, Request, Span, State};
+use crate::heap::native::Contents;
 use crate::os::{Extent, FRAME, Os, sanitizer};
 
+/// A block grows slowly if, since it was made, this much has been handed out and so many times its length.
+const SLOW: (usize, usize) = (16 << 20, 8);
+
 impl<O: Os> PageHeap<O> {
+    /// What to ask for when the block in `span` grows.
+    pub fn growth_of(&self, span: Span) -> Contents {
+        let is_slow = self.books().heat.age(span.since()) > SLOW.0.max(span.len().saturating_mul(SLOW.1));
+        if is_slow { Contents::SlowGrowth { from: span.len() } } else { Contents::Any }
+    }
+
     /// Gives a span `len` bytes without moving its start, if the pages after it are free.
-    pub fn resize_in_place(&self, span: Span, len: usize) -> bool {
+    pub fn resize_in_place(&self, span: Span, len: usize, growth: Contents) -> bool {
         let old = span.extent();
         let new = Extent::new(old.start, len);
+        self.audit_if_overdue();
         let mut books = self.books();
         if len <= old.len() {
             books.cut_down(span, new);
@@ -26,17 +37,14 @@ impl<O: Os> PageHeap<O> {
         }
         let Some(window) = books.window_at(old.end, extra) else { return false };
         let mut claim = books.claim(window);
-        books.resize(span, Extent::between(old.start, claim.extent.end));
+        books.resize(span, new, Kind::of(growth, len));
         drop(books);
 
-        let filled = self.fill(&mut claim, Extent::EMPTY);
+        let filled = self.fill(&mut claim, span, 0, 0);
         let mut books = self.books();
-        match filled {
-            Ok(()) => _ = books.cut_down(span, new),
-            Err(lost) => {
-                books.resize(span, old);
-                books.write_off(claim.extent, lost);
-            }
+        if let Err(lost) = filled {
+            books.resize(span, old, span.kind());
+            books.abandon(&claim, lost);
         }
         books.note_peak();
         self.unlock_and_tend(books);
@@ -49,18 +57,25 @@ impl<O: Os> PageHeap<O> {
     /// # Safety
     ///
     /// The caller owns the span, which covers `contents`. On success it no longer does.
-    pub unsafe fn remap(&self, span: Span, contents: Extent, len: usize, align: usize) -> Option<Span> {
+    pub unsafe fn remap(
+        &self,
+        span: Span,
+        contents: Extent,
+        len: usize,
+        align: usize,
+        growth: Contents,
+    ) -> Option<Span> {
         let (old, frames) = (span.extent(), contents.inner(FRAME));
         if frames.is_empty() || !self.os.can_move() {
             return None;
         }
         let align = align.max(FRAME);
-        let request = Request { len, align, phase: old.start.offset_in(align) };
-        let (new, _) = self.allocate_cold(request, State::Large, frames.end - old.start).ok()?;
+        let request = Request { phase: old.start.offset_in(align), ..Request::new(len, align, growth) };
+        let new = self.allocate_cold(request, State::Large, frames.end - old.start).ok()?;
         let translate = |addr| new.extent().start + (addr - old.start);
 
         // SAFETY: the caller owns the source, and we the destination, which is in the same phase.
-        let outcome = unsafe { self.os.move_frames(frames, translate(frames.start)) };
+        let outcome = unsafe { self.move_frames(frames, translate(frames.start)) };
         let moved = Extent::new(frames.start, outcome.len);
         sanitizer::allow(Extent::new(translate(contents.start), contents.len()));
         if let Some(lost) = outcome.lost {

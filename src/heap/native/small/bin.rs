@@ -1,126 +1,132 @@
-//! A thread's stack of free blocks of one class.
+//! A thread's stack of free blocks of one class, which another thread can take away. `loom-tests/` checks this file.
+//!
+//! It is an array of addresses, not a list through the blocks: popping never waits for a cold block's memory,
+//! and a write after free cannot derail it.
+//!
+//! The owner uses no lock and no atomic read-modify-write. It first uses the slot and moves `top`, and only then
+//! checks the bound. A thief first closes the bounds, then makes every thread run a fence, and then reads `top`. So
+//! either the thief sees the move, or the owner sees a [`Miss`]. With a miss, the owner takes the lock that the thief
+//! holds, and finds out whether its move was seen.
 
-use std::cell::Cell;
-use std::{ptr, slice};
+use std::ops::Range;
 
-use crate::os::{Addr, Extent};
+use crate::os::{Addr, half_fence};
+use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use crate::sync::atomic::{AtomicU32, AtomicUsize};
 
-/// An array of addresses, not a list through the blocks: popping never waits for a cold block's memory,
-/// and a write after free cannot derail it.
-///
-/// `bottom <= top <= limit <= bottom + slots`. With no storage all three are null, so that a bin that
-/// was never set up is both empty and full, and the fast paths need no other test.
-#[repr(C, align(32))]
-pub struct Bin {
-    top: Cell<*mut Addr>,
-    bottom: Cell<*mut Addr>,
-    limit: Cell<*mut Addr>,
-    slots: Cell<u32>,
-    /// Whether it has had to give blocks away since it last ran dry.
-    pub overflowed: Cell<bool>,
+#[derive(Default)]
+pub struct Slot(AtomicUsize);
+
+impl Slot {
+    pub fn of(block: Addr) -> Self {
+        Self(AtomicUsize::new(block.0))
+    }
+
+    #[inline(always)]
+    pub fn get(&self) -> Addr {
+        Addr(self.0.load(Relaxed))
+    }
+
+    #[inline(always)]
+    pub fn set(&self, block: Addr) {
+        self.0.store(block.0, Relaxed);
+    }
 }
 
+/// Its blocks are in the slots above `bottom`, up to `top`. A miss may read the slot at `bottom`, and write the one
+/// above `limit`. So a bin of zeros is both empty and full, and needs the first two slots to be spare.
+///
+/// Only the owner writes `top`. The other fields are written under the cache's lock.
+#[derive(Default)]
+#[repr(C, align(16))]
+pub struct Bin {
+    top: AtomicU32,
+    bottom: AtomicU32,
+    limit: AtomicU32,
+    /// The `top` up to which a thief has taken the blocks.
+    taken: AtomicU32,
+}
+
+/// A pop or a push that went beyond its bound. The owner must settle it before it uses the cache again.
+#[derive(Clone, Copy)]
+#[must_use]
+pub struct Miss(pub Addr);
+
+/// What a closed bin's `bottom` and `limit` were.
+#[derive(Clone, Copy, Default)]
+pub struct Bounds(u32, u32);
+
 impl Bin {
-    pub const fn new() -> Self {
-        Self {
-            top: Cell::new(ptr::null_mut()),
-            bottom: Cell::new(ptr::null_mut()),
-            limit: Cell::new(ptr::null_mut()),
-            slots: Cell::new(0),
-            overflowed: Cell::new(false),
-        }
-    }
-
+    /// # Safety
+    ///
+    /// This thread owns the bin, has settled its misses, and has placed it within `slots`.
     #[inline(always)]
-    pub fn pop(&self) -> Option<Addr> {
-        let top = self.top.get();
-        // SAFETY: the slots from `bottom` up to `top` hold addresses.
-        (top != self.bottom.get()).then(|| unsafe {
-            self.top.set(top.sub(1));
-            top.sub(1).read()
-        })
+    pub unsafe fn pop(&self, slots: &[Slot]) -> Result<Addr, Miss> {
+        let top = self.top.load(Relaxed);
+        // SAFETY: the caller's contract.
+        let block = unsafe { slots.get_unchecked(top as usize) }.get();
+        self.top.store(top.wrapping_sub(1), Release);
+        half_fence();
+        if top > self.bottom.load(Relaxed) { Ok(block) } else { Err(Miss(block)) }
     }
 
-    /// False if it is full.
+    /// # Safety
+    ///
+    /// As [`Bin::pop`].
     #[inline(always)]
-    pub fn push(&self, block: Addr) -> bool {
-        let top = self.top.get();
-        let has_room = top != self.limit.get();
-        if has_room {
-            // SAFETY: the slots up to `limit` are in the storage.
-            unsafe {
-                top.write(block);
-                self.top.set(top.add(1));
-            }
-        }
-        has_room
+    pub unsafe fn push(&self, slots: &[Slot], block: Addr) -> Result<(), Miss> {
+        let top = self.top.load(Relaxed);
+        // SAFETY: the caller's contract.
+        unsafe { slots.get_unchecked(top as usize + 1) }.set(block);
+        self.top.store(top.wrapping_add(1), Release);
+        half_fence();
+        if top < self.limit.load(Relaxed) { Ok(()) } else { Err(Miss(block)) }
     }
 
-    pub fn len(&self) -> usize {
-        (self.top.get().addr() - self.bottom.get().addr()) / size_of::<Addr>()
+    /// Makes every pop and push miss, from the thief's next barrier on.
+    pub fn close(&self) -> Bounds {
+        let bounds = Bounds(self.bottom.load(Relaxed), self.limit.load(Relaxed));
+        self.reopen(Bounds(u32::MAX, 0));
+        bounds
+    }
+
+    pub fn reopen(&self, Bounds(bottom, limit): Bounds) {
+        self.bottom.store(bottom, Relaxed);
+        self.limit.store(limit, Relaxed);
+    }
+
+    /// The slots whose blocks are the thief's, once it has closed the bin and run a barrier.
+    pub fn take_all(&self, Bounds(bottom, limit): Bounds) -> Range<usize> {
+        let top = self.top.load(Acquire).min(limit).max(bottom);
+        self.taken.store(top, Relaxed);
+        bottom as usize + 1..top as usize + 1
+    }
+
+    /// Whether the thief saw the move that missed. If so, it has happened: a popped block is the owner's, and a
+    /// pushed one was taken.
+    pub fn was_move_seen(&self) -> bool {
+        self.top.load(Relaxed) == self.taken.load(Relaxed)
+    }
+
+    // The rest is for the owner, under the lock, while the bin is open.
+
+    /// The slots that hold its blocks, the oldest first.
+    pub fn held(&self) -> Range<usize> {
+        self.bottom.load(Relaxed) as usize + 1..self.top.load(Relaxed) as usize + 1
     }
 
     pub fn capacity(&self) -> usize {
-        (self.limit.get().addr() - self.bottom.get().addr()) / size_of::<Addr>()
+        (self.limit.load(Relaxed) - self.bottom.load(Relaxed)) as usize
     }
 
-    /// Sets the capacity, as far as the contents and the storage allow.
-    pub fn set_capacity(&self, capacity: usize) {
-        let capacity = capacity.min(self.slots.get() as usize).max(self.len());
-        self.limit.set(self.bottom.get().wrapping_add(capacity));
+    /// Moves `top`, as to undo a miss.
+    pub fn shift(&self, blocks: isize) {
+        self.top.store(self.top.load(Relaxed).wrapping_add_signed(blocks as i32), Relaxed);
     }
 
-    pub fn storage(&self) -> Extent {
-        Extent::new(Addr::of(self.bottom.get()), self.slots.get() as usize * size_of::<Addr>())
-    }
-
-    /// Moves to other storage, and returns the old.
-    ///
-    /// # Safety
-    ///
-    /// `storage` is aligned, initialised, has room for the capacity, and is the bin's until it is returned.
-    pub unsafe fn replace_storage(&self, storage: Extent) -> Extent {
-        let (old, len, capacity) = (self.storage(), self.len(), self.capacity());
-        let bottom = storage.start.as_ptr::<Addr>();
-        if len > 0 {
-            // SAFETY: the caller's contract.
-            unsafe { ptr::copy_nonoverlapping(self.bottom.get(), bottom, len) };
-        }
-        self.bottom.set(bottom);
-        self.top.set(bottom.wrapping_add(len));
-        self.limit.set(bottom.wrapping_add(capacity));
-        self.slots.set((storage.len() / size_of::<Addr>()) as u32);
-        old
-    }
-
-    /// Lets `fill` write up to `most` blocks into an empty bin and say how many. The first is popped first.
-    pub fn refill(&self, most: usize, fill: impl FnOnce(&mut [Addr]) -> usize) {
-        self.lend(most.min(self.capacity()), |slots| {
-            let count = fill(slots);
-            slots[..count].reverse();
-            count
-        });
-    }
-
-    /// Hands all but the newest `keep` blocks to `take`.
-    pub fn drain(&self, keep: usize, take: impl FnOnce(&mut [Addr])) {
-        let surplus = self.len().saturating_sub(keep);
-        if surplus > 0 {
-            self.lend(self.len(), |blocks| {
-                take(&mut blocks[..surplus]);
-                blocks.copy_within(surplus.., 0);
-                keep
-            });
-        }
-    }
-
-    /// Lends out the first `count` slots, within the capacity, to a function that returns the new length.
-    /// It must not use this bin.
-    fn lend(&self, count: usize, borrower: impl FnOnce(&mut [Addr]) -> usize) {
-        if count > 0 {
-            // SAFETY: the slots are in the storage, which is initialised and which only this bin uses.
-            let len = borrower(unsafe { slice::from_raw_parts_mut(self.bottom.get(), count) });
-            self.top.set(self.bottom.get().wrapping_add(len.min(count)));
-        }
+    /// Makes it hold the blocks in `held`, with room for `capacity`.
+    pub fn place(&self, held: Range<usize>, capacity: usize) {
+        self.top.store(held.end as u32 - 1, Relaxed);
+        self.reopen(Bounds(held.start as u32 - 1, (held.start - 1 + capacity) as u32));
     }
 }

@@ -6,7 +6,8 @@
 
 use std::alloc::Layout;
 
-use crate::heap::native::pages::PAGE;
+use crate::heap::native::pages::Vacancies;
+use crate::os::PAGE;
 
 /// The largest size that has a class. Above it, rounding would waste more than a thread cache saves.
 pub const MAX_SIZE: usize = 128 << 10;
@@ -17,8 +18,16 @@ const GRAIN: usize = 8;
 /// The bytes that a slab aims for: fewer trips to the page heap against memory pinned by one survivor.
 const SLAB_BYTES: usize = 64 << 10;
 
-/// Blocks in a slab at most, which its record must have bits for.
-const SLAB_BLOCKS: usize = 512;
+/// The same, for while threads are waiting for each other there.
+const LONG_SLAB_BYTES: usize = 512 << 10;
+
+const SLAB_BLOCKS: usize = Vacancies::MOST;
+
+/// Threads also cache large blocks of so many doublings of size, each with a class of spans. Those keep their own
+/// lengths, up to the class's size.
+const SPAN_CLASSES: usize = 3;
+
+pub const WITH_SPANS: usize = COUNT + SPAN_CLASSES;
 
 const fn next_size(size: usize) -> usize {
     let octave = 1 << size.ilog2();
@@ -48,8 +57,8 @@ struct Geometry {
     reciprocal: u32,
 }
 
-static GEOMETRY: [Geometry; COUNT] = {
-    let mut table = [Geometry { size: 0, blocks: 0, reciprocal: 0 }; COUNT];
+static GEOMETRY: [Geometry; WITH_SPANS] = {
+    let mut table = [Geometry { size: 0, blocks: 0, reciprocal: 0 }; WITH_SPANS];
     let (mut size, mut class) = (GRAIN, 0);
     while class < COUNT {
         // The fewest blocks that fill whole pages.
@@ -59,6 +68,10 @@ static GEOMETRY: [Geometry; COUNT] = {
         let reciprocal = (1usize << 32).div_ceil(size) as u32;
         table[class] = Geometry { size: size as u32, blocks: blocks as u32, reciprocal };
         (size, class) = (next_size(size), class + 1);
+    }
+    while class < WITH_SPANS {
+        table[class].size = ((MAX_SIZE << (class + 1 - COUNT)) + PAGE) as u32;
+        class += 1;
     }
     table
 };
@@ -78,7 +91,7 @@ static CLASSES: [Class; MAX_SIZE / GRAIN] = {
     table
 };
 
-/// Always below [`COUNT`].
+/// Always below [`WITH_SPANS`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Class(u8);
 
@@ -91,6 +104,23 @@ impl Class {
         (last < MAX_SIZE && layout.align() <= PAGE).then(|| CLASSES[last / GRAIN])
     }
 
+    /// The class in which a thread can cache a span of `len` bytes.
+    #[inline]
+    pub fn of_span(len: usize) -> Option<Self> {
+        let octave = (len.checked_sub(PAGE + 1)? / MAX_SIZE).checked_ilog2()? as usize;
+        (octave < SPAN_CLASSES).then(|| Self((COUNT + octave) as u8))
+    }
+
+    #[inline]
+    pub fn is_span(self) -> bool {
+        self.index() >= COUNT
+    }
+
+    pub fn with_spans() -> impl Iterator<Item = Self> {
+        (0..WITH_SPANS as u8).map(Self)
+    }
+
+    /// Those that have slabs.
     pub fn all() -> impl Iterator<Item = Self> {
         (0..COUNT as u8).map(Self)
     }
@@ -98,8 +128,8 @@ impl Class {
     #[inline(always)]
     pub fn index(self) -> usize {
         let index = usize::from(self.0);
-        // SAFETY: classes come only from `all` and from the table, which holds indices of `GEOMETRY`.
-        unsafe { std::hint::assert_unchecked(index < COUNT) };
+        // SAFETY: every way to make a class gives an index of `GEOMETRY`.
+        unsafe { std::hint::assert_unchecked(index < WITH_SPANS) };
         index
     }
 
@@ -109,12 +139,16 @@ impl Class {
     }
 
     #[inline]
-    pub fn blocks_per_slab(self) -> usize {
+    fn blocks_per_slab(self) -> usize {
         GEOMETRY[self.index()].blocks as usize
     }
 
     pub fn slab_bytes(self) -> usize {
         self.size() * self.blocks_per_slab()
+    }
+
+    pub fn long_slab_bytes(self) -> usize {
+        self.slab_bytes() * (LONG_SLAB_BYTES / self.slab_bytes()).min(SLAB_BLOCKS / self.blocks_per_slab())
     }
 
     /// The number of the block at `offset` in a slab.
@@ -150,8 +184,15 @@ mod tests {
     #[test]
     fn slabs_are_whole_pages_and_find_their_blocks() {
         for class in Class::all() {
-            assert!(class.slab_bytes().is_multiple_of(PAGE) && class.blocks_per_slab() <= SLAB_BLOCKS);
-            assert!((0..class.blocks_per_slab()).all(|block| class.block_at(block * class.size()) == block));
+            for len in [class.slab_bytes(), class.long_slab_bytes()] {
+                let blocks = len / class.size();
+                assert!(
+                    len.is_multiple_of(PAGE)
+                        && len == blocks * class.size()
+                        && (1..=SLAB_BLOCKS).contains(&blocks)
+                );
+                assert!((0..=blocks).all(|block| class.block_at(block * class.size()) == block));
+            }
         }
     }
 }

@@ -5,14 +5,18 @@
 
 use std::mem;
 
+use super::bin::Slot;
 use super::class::{self, Class};
-use crate::heap::native::misuse;
-use crate::heap::native::pages::{PAGE, PageHeap, Request, Span, SpanList, State};
-use crate::os::{Addr, Lock, Os, sanitizer};
+use crate::heap::native::pages::{PageHeap, Request, Span, SpanList, State, Tally};
+use crate::heap::native::{Contents, misuse};
+use crate::os::{Addr, Extent, Lock, Os, PAGE, sanitizer};
 
 /// Threads are spread over this many sets of pools: less contention and false sharing against more
 /// partly used slabs.
 const SHARDS: usize = 16;
+
+/// A pool that has used up this many slabs, and needs more than one, takes long ones while the page heap is crowded.
+const CHURNING: u8 = 64;
 
 /// One of the sets of pools.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,8 +30,10 @@ impl Shard {
 /// The slabs of one class in one shard. A full slab is in no list, and an empty one is freed at once.
 struct Pool {
     partial: SpanList,
-    /// The sum over `partial`.
-    free_blocks: usize,
+    tally: Tally,
+    slabs: usize,
+    /// How many slabs have left it.
+    churn: u8,
 }
 
 /// One pool to a cache line.
@@ -40,7 +46,7 @@ struct Census {
     shards_used: usize,
 }
 
-/// Only `fork` holds two locks at once: the census, then pools in order, then the pages.
+/// The order of locks is the census, the pools, and those of the pages.
 pub struct Slabs {
     census: Lock<Census>,
     pools: [[PoolLock; class::COUNT]; SHARDS],
@@ -49,7 +55,12 @@ pub struct Slabs {
 impl Slabs {
     pub const fn new() -> Self {
         const fn pool() -> PoolLock {
-            PoolLock(Lock::new(Pool { partial: SpanList::new(), free_blocks: 0 }))
+            PoolLock(Lock::new(Pool {
+                partial: SpanList::new(),
+                tally: Tally { free_blocks: 0, purged_bytes: 0 },
+                slabs: 0,
+                churn: 0,
+            }))
         }
         Self {
             census: Lock::new(Census { threads: [0; SHARDS], shards_used: 1 }),
@@ -71,49 +82,57 @@ impl Slabs {
     }
 
     /// Writes free blocks to the start of `blocks` and says how many: none only if memory is exhausted.
-    pub fn take(&self, pages: &PageHeap<impl Os>, shard: Shard, class: Class, blocks: &mut [Addr]) -> usize {
-        let taken = self.pool(shard, class).lock().take(class, blocks);
+    pub fn take(&self, pages: &PageHeap<impl Os>, shard: Shard, class: Class, blocks: &[Slot]) -> usize {
+        let mut pool = self.pool(shard, class).lock();
+        let (taken, is_busy) = (pool.take(class, blocks), pool.slabs > 0 && pool.churn >= CHURNING);
+        drop(pool);
         if taken > 0 {
             return taken;
         }
-        let Some(slab) = new_slab(pages, shard, class) else {
+        let long = (is_busy && pages.is_crowded()).then(|| new_slab(pages, class, class.long_slab_bytes()));
+        let Some(slab) = long.flatten().or_else(|| new_slab(pages, class, class.slab_bytes())) else {
             return self
                 .pools_of(class)
                 .map(|pool| pool.lock().take(class, blocks))
                 .find(|&n| n > 0)
                 .unwrap_or(0);
         };
-        let taken = take_from_slab(slab, class, blocks);
-        if slab.free_blocks.get() > 0 {
-            let mut pool = self.pool(shard, class).lock();
-            pool.free_blocks += slab.free_blocks.get() as usize;
-            pool.partial.push_front(slab);
-        }
-        taken
+        let mut pool = self.pool(shard, class).lock();
+        slab.vacancies.open(&mut pool.tally, [class.index() as u8, shard.0], class.block_at(slab.len()));
+        pool.partial.push_front(slab);
+        pool.slabs += 1;
+        pool.take(class, blocks)
     }
 
-    /// Returns blocks to their slabs, whichever threads took them. It reorders `blocks`.
+    /// Returns blocks to their slabs, whichever threads took them. It overwrites `blocks`.
     ///
     /// # Safety
     ///
     /// The caller owns the blocks, which are of `class`, and has no more use for them.
-    pub unsafe fn give_back(&self, pages: &PageHeap<impl Os>, class: Class, mut blocks: &mut [Addr]) {
+    pub unsafe fn give_back(&self, pages: &PageHeap<impl Os>, class: Class, mut blocks: &[Slot]) {
         let mut emptied = SpanList::new();
-        while let Some(&first) = blocks.first() {
-            let shard = slab_of(pages, first, class).shard.get();
-            let mut pool = self.pool(Shard(shard), class).lock();
-            let mut elsewhere = 0;
-            for index in 0..blocks.len() {
-                let block = blocks[index];
-                let slab = slab_of(pages, block, class);
-                if slab.shard.get() == shard {
-                    pool.put(slab, class, block, &mut emptied);
-                } else {
-                    blocks[elsewhere] = block;
-                    elsewhere += 1;
+        while let Some(first) = blocks.first() {
+            let (mut slab, shard) = slab_of(pages, first.get(), class);
+            let mut pool = self.pool(shard, class).lock();
+            let (mut elsewhere, mut extent) = (0, slab.extent());
+            for block in blocks.iter().map(Slot::get) {
+                if !(extent.start..extent.end).contains(&block) {
+                    let (other, its_shard) = slab_of(pages, block, class);
+                    if its_shard != shard {
+                        blocks[elsewhere].set(block);
+                        elsewhere += 1;
+                        continue;
+                    }
+                    (slab, extent) = (other, other.extent());
                 }
+                pool.put(
+                    slab,
+                    class,
+                    index_of_taken(slab, class, block.0.wrapping_sub(extent.start.0)),
+                    &mut emptied,
+                );
             }
-            blocks = &mut blocks[..elsewhere];
+            blocks = &blocks[..elsewhere];
         }
         while let Some(slab) = emptied.pop() {
             // SAFETY: all its blocks are free, and it has left its pool.
@@ -123,16 +142,30 @@ impl Slabs {
 
     /// Ends the process unless `block` is of `class` and has left its slab.
     pub fn expect_taken(&self, pages: &PageHeap<impl Os>, class: Class, block: Addr) {
-        let slab = slab_of(pages, block, class);
-        let _pool = self.pool(Shard(slab.shard.get()), class).lock();
-        index_of_taken(slab, class, block);
+        let (slab, shard) = slab_of(pages, block, class);
+        let _pool = self.pool(shard, class).lock();
+        index_of_taken(slab, class, block.0.wrapping_sub(slab.extent().start.0));
     }
 
-    /// The bytes of all free blocks in slabs.
-    pub fn free_bytes(&self) -> usize {
+    /// Gives back the pages in which all blocks are free.
+    pub fn trim(&self, pages: &PageHeap<impl Os>) {
+        for (class, pool) in
+            Class::all().flat_map(|class| self.pools_of(class).map(move |pool| (class, pool)))
+        {
+            // One at a time, so that the pool's users need not wait for all.
+            let slabs = pool.lock().partial.iter().count();
+            (0..slabs).for_each(|_| pool.lock().trim_next(pages, class));
+        }
+    }
+
+    /// The bytes of all free blocks in slabs, and how many of those have been given back.
+    pub fn free_bytes(&self) -> (usize, usize) {
         let shards = self.census.lock().shards_used;
         let pools = self.pools[..shards].iter().flat_map(|pools| pools.iter().zip(Class::all()));
-        pools.map(|(pool, class)| pool.0.lock().free_blocks * class.size()).sum()
+        pools.fold((0, 0), |(free, purged), (pool, class)| {
+            let tally = &pool.0.lock().tally;
+            (free + tally.free_blocks * class.size(), purged + tally.purged_bytes)
+        })
     }
 
     /// Takes every lock until [`Slabs::after_fork`].
@@ -166,124 +199,117 @@ impl Slabs {
     /// Checks the pools against the slabs that the page heap knows.
     #[cfg(any(test, fuzzing))]
     pub fn check(&self, slabs: &[Span]) {
+        use crate::heap::native::pages::Vacancies;
         let mut listed = 0;
         for class in Class::all() {
             for (shard, pool) in self.pools_of(class).enumerate() {
                 let pool = pool.lock();
                 for slab in pool.partial.iter() {
-                    assert!(slabs.contains(&slab) && slab.len() == class.slab_bytes());
-                    assert_eq!((slab.class.get(), slab.shard.get()), (class.index() as u8, shard as u8));
-                    assert!((1..class.blocks_per_slab()).contains(&(slab.free_blocks.get() as usize)));
+                    assert!(
+                        slabs.contains(&slab)
+                            && [class.slab_bytes(), class.long_slab_bytes()].contains(&slab.len())
+                    );
+                    assert_eq!(slab.vacancies.pool(), [class.index() as u8, shard as u8]);
+                    assert!((1..class.block_at(slab.len())).contains(&slab.vacancies.count()));
                     listed += 1;
                 }
-                assert_eq!(
-                    pool.free_blocks,
-                    pool.partial.iter().map(|slab| slab.free_blocks.get() as usize).sum::<usize>()
-                );
+                let sum = |figure: fn(&_) -> usize| {
+                    pool.partial.iter().map(|slab| figure(&slab.vacancies)).sum::<usize>()
+                };
+                assert_eq!(pool.tally.free_blocks, sum(Vacancies::count));
+                assert_eq!(pool.tally.purged_bytes, sum(Vacancies::purged_bytes));
             }
         }
-        assert_eq!(listed, slabs.iter().filter(|slab| slab.free_blocks.get() > 0).count());
-        for slab in slabs {
+        assert_eq!(listed, slabs.iter().filter(|slab| slab.vacancies.count() > 0).count());
+        for vacancies in slabs.iter().map(|slab| &slab.vacancies) {
             assert_eq!(
-                slab.free_blocks.get(),
-                slab.free_bits.iter().map(|word| word.get().count_ones()).sum::<u32>()
+                vacancies.count(),
+                (0..Vacancies::MOST).filter(|&block| vacancies.is_free(block)).count()
             );
         }
     }
 }
 
 impl Pool {
-    fn take(&mut self, class: Class, blocks: &mut [Addr]) -> usize {
-        let mut taken = 0;
-        while taken < blocks.len()
+    fn take(&mut self, class: Class, blocks: &[Slot]) -> usize {
+        let (mut slots, size) = (blocks.iter(), class.size());
+        while slots.len() > 0
             && let Some(slab) = self.partial.first()
         {
-            taken += take_from_slab(slab, class, &mut blocks[taken..]);
-            if slab.free_blocks.get() == 0 {
+            let start = slab.extent().start;
+            slab.vacancies.take(&mut self.tally, &mut slots, |slot, index| slot.set(start + index * size));
+            if slab.vacancies.count() == 0 {
                 self.partial.remove(slab);
             }
         }
-        self.free_blocks -= taken;
-        taken
+        blocks.len() - slots.len()
     }
 
     #[inline]
-    fn put(&mut self, slab: Span, class: Class, block: Addr, emptied: &mut SpanList) {
-        let index = index_of_taken(slab, class, block);
-        slab.free_bits[index / 64].update(|word| word | 1 << (index % 64));
-        let free = slab.free_blocks.get() + 1;
-        slab.free_blocks.set(free);
-        self.free_blocks += 1;
+    fn put(&mut self, slab: Span, class: Class, index: usize, emptied: &mut SpanList) {
+        let free = slab.vacancies.put(&mut self.tally, index);
         if free == 1 {
             // At the back, where it has time to gather more.
             self.partial.push_back(slab);
         }
-        if free as usize == class.blocks_per_slab() {
+        if free * class.size() == slab.len() {
+            (self.slabs, self.churn) = (self.slabs - 1, self.churn.saturating_add(1));
             self.partial.remove(slab);
-            self.free_blocks -= free as usize;
+            slab.vacancies.close(&mut self.tally);
             emptied.push_back(slab);
+        }
+    }
+
+    /// Gives back the free pages of the first slab, and makes it the last.
+    fn trim_next(&mut self, pages: &PageHeap<impl Os>, class: Class) {
+        let Some(slab) = self.partial.pop() else { return };
+        self.partial.push_back(slab);
+        let (start, blocks) = (slab.extent().start, class.block_at(slab.len()));
+        let taken = (0..=blocks).filter(|&index| index == blocks || !slab.vacancies.is_free(index));
+        let holes = taken.scan(0, |first_free, index| {
+            let first = mem::replace(first_free, index + 1);
+            Some(
+                Extent::between(start + first * class.size(), start + index * class.size())
+                    .inner(pages.os.page_size()),
+            )
+        });
+        let holes = holes.filter(|hole| !hole.is_empty());
+        if holes.clone().map(Extent::len).sum::<usize>() > slab.vacancies.purged_bytes() {
+            // SAFETY: they hold only free blocks, which nobody can take while the pool is locked.
+            let purged = holes.filter(|&hole| unsafe { pages.give_back(hole) }).map(Extent::len).sum();
+            slab.vacancies.set_purged_bytes(&mut self.tally, purged);
         }
     }
 }
 
 #[inline]
-fn slab_of(pages: &PageHeap<impl Os>, block: Addr, class: Class) -> Span {
-    match pages.map.get(block) {
-        Some(slab) if slab.state() == State::Slab && usize::from(slab.class.get()) == class.index() => slab,
-        found => misuse::not_as_described(found, block),
+fn slab_of(pages: &PageHeap<impl Os>, block: Addr, class: Class) -> (Span, Shard) {
+    let found = pages.map.get(block);
+    match found.filter(|span| span.state() == State::Slab).map(|slab| (slab, slab.vacancies.pool())) {
+        Some((slab, [its_class, shard])) if usize::from(its_class) == class.index() => (slab, Shard(shard)),
+        _ => misuse::not_as_described(found, block),
     }
 }
 
 /// The caller holds the lock of the slab's pool.
 #[inline]
-fn index_of_taken(slab: Span, class: Class, block: Addr) -> usize {
-    let offset = block.0.wrapping_sub(slab.extent().start.0);
+fn index_of_taken(slab: Span, class: Class, offset: usize) -> usize {
     let index = class.block_at(offset);
-    if index >= class.blocks_per_slab() || index * class.size() != offset {
+    if offset >= slab.len() || index * class.size() != offset {
         misuse::foreign_pointer();
     }
-    if slab.free_bits[index / 64].get() & 1 << (index % 64) != 0 {
+    if slab.vacancies.is_free(index) {
         misuse::double_free();
     }
     index
 }
 
-fn new_slab(pages: &PageHeap<impl Os>, shard: Shard, class: Class) -> Option<Span> {
-    let (slab, _) = pages.allocate(Request::new(class.slab_bytes(), PAGE), State::Slab).ok()?;
+fn new_slab(pages: &PageHeap<impl Os>, class: Class, len: usize) -> Option<Span> {
+    let slab = pages.allocate(Request::new(len, PAGE, Contents::Any), State::Slab).ok()?;
     sanitizer::forbid(slab.extent());
-    slab.class.set(class.index() as u8);
-    slab.shard.set(shard.0);
-    slab.free_blocks.set(class.blocks_per_slab() as u32);
-    for (index, word) in slab.free_bits.iter().enumerate() {
-        let blocks = class.blocks_per_slab().saturating_sub(index * 64).min(64);
-        word.set(u64::MAX.unbounded_shr(64 - blocks as u32));
-    }
     // Only pages in which a block starts are ever looked up.
     for offset in (0..=slab.len() - class.size()).step_by(PAGE) {
         pages.map.set(slab.extent().start + offset, slab);
     }
     Some(slab)
-}
-
-/// The caller holds the slab, or its pool's lock.
-fn take_from_slab(slab: Span, class: Class, blocks: &mut [Addr]) -> usize {
-    let count = blocks.len().min(slab.free_blocks.get() as usize);
-    let mut slots = blocks[..count].iter_mut();
-    let size = class.size();
-    for (index, word) in slab.free_bits.iter().enumerate() {
-        let first = slab.extent().start + index * 64 * size;
-        let mut bits = word.get();
-        while bits != 0
-            && let Some(slot) = slots.next()
-        {
-            *slot = first + bits.trailing_zeros() as usize * size;
-            bits &= bits - 1;
-        }
-        word.set(bits);
-        if slots.len() == 0 {
-            break;
-        }
-    }
-    slab.free_blocks.set(slab.free_blocks.get() - count as u32);
-    count
 }

@@ -1,251 +1,238 @@
-//! A thread's free blocks, and how many of each class it keeps.
-//!
-//! A bin starts with no room. It grows while it keeps running dry or full, up to a batch that makes the
-//! pool's lock cheap, and beyond that only if it swings between the two. A thread that frees much and
-//! allocates nothing shrinks all its bins, since each block that it keeps pins a slab.
+//! A thread's free blocks. They are listed in a mapping of their own, which no overrun of a block can reach, and which
+//! outlives a thread that exits unnoticed.
 
-use std::alloc::Layout;
-use std::cell::Cell;
+use std::marker::PhantomData;
+use std::ops::{Deref, Range};
+use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
-use super::bin::Bin;
+use super::bin::{Bin, Bounds, Miss, Slot};
 use super::class::{self, Class};
-use super::slabs::{Shard, Slabs};
-use crate::heap::native::pages::PageHeap;
-use crate::os::{Addr, Extent, Os, sanitizer};
+use super::slabs::Shard;
+use crate::os::{Addr, Extent, Guard, Lock, Os};
 
-/// The most that one thread's bins may hold: hits against memory that no other thread can use.
-const THREAD_BYTES: usize = 4 << 20;
+/// Enough for every bin to grow to its greatest capacity. Only those that are used take memory.
+const SLOTS: usize = 96 << 10;
 
-/// A thread that gives back this much without once running dry is only freeing.
-const DRAINING_BYTES: usize = 2 << 20;
-
-/// A capacity: so many bytes of blocks, within bounds on their number.
-struct Capacity {
-    bytes: usize,
-    least: usize,
-    most: usize,
+/// Zeros are an empty one.
+#[repr(C)]
+pub struct ThreadCache {
+    bins: [Bin; class::WITH_SPANS],
+    /// The bytes by which the spans that it has lent are longer than their blocks need. Only its owner uses it.
+    pub surplus: AtomicUsize,
+    /// Where the spans of its owner's last large blocks start. Only its owner uses them.
+    pub recent: [AtomicUsize; 2],
+    pub(super) state: Lock<State>,
+    /// The next in the lists of all caches and of spare ones, under their lock.
+    pub(super) next: [AtomicPtr<Self>; 2],
+    slots: [Slot; SLOTS],
 }
 
-const FIRST: Capacity = Capacity { bytes: 2 << 10, least: 1, most: 16 };
-const DRAINING: Capacity = Capacity { bytes: 8 << 10, least: 0, most: 32 };
-const BATCH: Capacity = Capacity { bytes: 32 << 10, least: 1, most: 256 };
-const SWINGING: Capacity = Capacity { bytes: 1 << 20, least: 1, most: 2048 };
+pub struct State {
+    pub shard: Shard,
+    /// Whether its bins are closed, and its owner has yet to find out.
+    is_robbed: bool,
+    /// Whether its owner has been here since the last sweep.
+    pub is_active: bool,
+    /// The bytes that the bins would hold if all were full.
+    pub capacity_bytes: usize,
+    /// The bytes given back since a bin last ran dry.
+    pub drained_bytes: usize,
+    /// After the two spare ones.
+    slots_used: usize,
+    /// The greatest capacity that each bin has slots for.
+    room: [u16; class::WITH_SPANS],
+    /// Whether each bin has had to give blocks away since it last ran dry.
+    pub overflowed: [bool; class::WITH_SPANS],
+}
 
-impl Capacity {
-    fn of(&self, class: Class) -> usize {
-        class.block_at(self.bytes).max(self.least).min(self.most)
+/// The right to pop and push. It stays on one thread.
+#[derive(Clone, Copy)]
+pub struct Owner(&'static ThreadCache, PhantomData<*const ()>);
+
+/// A cache whose bins are open, in its owner's hands alone.
+pub struct Locked {
+    cache: &'static ThreadCache,
+    pub state: Guard<'static, State>,
+}
+
+impl Deref for Owner {
+    type Target = ThreadCache;
+
+    fn deref(&self) -> &ThreadCache {
+        self.0
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Life {
-    /// It has not needed the heap yet.
-    New,
-    Caching(Shard),
-    /// Its exit has run, or cannot be watched for: every block goes straight to and from the pools.
-    Uncached,
+impl Owner {
+    /// # Safety
+    ///
+    /// No other thread owns the cache, for as long as this is used.
+    pub(super) unsafe fn new(cache: &'static ThreadCache) -> Self {
+        Self(cache, PhantomData)
+    }
+
+    pub(super) fn cache(self) -> &'static ThreadCache {
+        self.0
+    }
+
+    /// # Safety
+    ///
+    /// A miss is passed to [`Owner::settle`] before the cache is used again.
+    #[inline(always)]
+    pub unsafe fn pop(self, class: Class) -> Result<Addr, Miss> {
+        // SAFETY: the caller's contract, and `Locked` places bins only within the slots.
+        unsafe { self.0.bins[class.index()].pop(&self.0.slots) }
+    }
+
+    /// # Safety
+    ///
+    /// As [`Owner::pop`].
+    #[inline(always)]
+    pub unsafe fn push(self, class: Class, block: Addr) -> Result<(), Miss> {
+        // SAFETY: as in `pop`.
+        unsafe { self.0.bins[class.index()].push(&self.0.slots, block) }
+    }
+
+    /// Locks it after a miss that moved a bin's top by `step`. None if the pop or push has happened after all.
+    pub(super) fn settle(self, class: Class, step: isize) -> Option<Locked> {
+        let (state, bin) = (self.0.state.lock(), &self.0.bins[class.index()]);
+        let has_happened = state.is_robbed && bin.was_move_seen();
+        bin.shift(-step);
+        Some(self.open(state)).filter(|_| !has_happened)
+    }
+
+    pub(super) fn lock(self) -> Locked {
+        self.open(self.0.state.lock())
+    }
+
+    fn open(self, mut state: Guard<'static, State>) -> Locked {
+        // All at once, since a push to a closed bin writes a slot that may now be given to another.
+        if std::mem::take(&mut state.is_robbed) {
+            self.0.bins.iter().for_each(|bin| bin.place(1..1, 0));
+        }
+        state.is_active = true;
+        Locked { cache: self.0, state }
+    }
 }
 
-/// Only its own thread touches it, and nothing points to it.
-#[repr(C)]
-pub struct ThreadCache {
-    bins: [Bin; class::COUNT],
-    life: Cell<Life>,
-    /// The bytes that the bins would hold if all were full.
-    capacity_bytes: Cell<usize>,
-    /// The bytes given back since a bin last ran dry.
-    drained_bytes: Cell<usize>,
+impl State {
+    pub fn has_slots(&self) -> bool {
+        self.slots_used > 0
+    }
 }
 
 impl ThreadCache {
-    pub const fn new() -> Self {
-        Self {
-            bins: [const { Bin::new() }; class::COUNT],
-            life: Cell::new(Life::New),
-            capacity_bytes: Cell::new(0),
-            drained_bytes: Cell::new(0),
+    pub(super) fn map(os: &impl Os) -> Option<&'static Self> {
+        let mapping = os.map(size_of::<Self>().next_multiple_of(os.page_size()))?;
+        // SAFETY: it is mapped for good, and zeros are a valid cache.
+        Some(unsafe { &*mapping.start.as_ptr() })
+    }
+
+    /// Hands all its blocks to `take`, and forgets its capacities. It fails if `barrier` does, which must have the
+    /// owner run a full fence unless that is the caller or there is none.
+    pub(super) fn rob(
+        &self,
+        state: &mut State,
+        barrier: impl FnOnce() -> bool,
+        mut take: impl FnMut(Class, &[Slot]),
+    ) -> bool {
+        if !state.has_slots() {
+            return true;
         }
-    }
-
-    #[inline(always)]
-    pub fn bin(&self, class: Class) -> &Bin {
-        &self.bins[class.index()]
-    }
-
-    pub fn is_new(&self) -> bool {
-        self.life.get() == Life::New
-    }
-
-    /// The bytes of its free blocks, and of the arrays that list them.
-    pub fn bytes(&self) -> usize {
-        Class::all().map(|class| self.bin(class).len() * class.size() + self.bin(class).storage().len()).sum()
-    }
-
-    /// Checks its accounts, and lists all the blocks that it holds.
-    #[cfg(any(test, fuzzing))]
-    pub fn check(&self) -> Vec<Extent> {
-        let capacity_bytes: usize = Class::all().map(|class| self.bin(class).capacity() * class.size()).sum();
-        assert!(self.capacity_bytes.get() == capacity_bytes && capacity_bytes <= THREAD_BYTES);
-        let mut held = Vec::new();
-        for class in Class::all().filter(|&class| !self.bin(class).storage().is_empty()) {
-            let bin = self.bin(class);
-            assert!(bin.len() <= bin.capacity() && bin.capacity() * size_of::<Addr>() <= bin.storage().len());
-            let blocks: Vec<Addr> = std::iter::from_fn(|| bin.pop()).collect();
-            assert!(blocks.iter().rev().all(|&block| bin.push(block)));
-            held.extend(blocks.into_iter().map(|block| Extent::new(block, class.size())));
-            held.push(bin.storage());
-        }
-        held
-    }
-}
-
-/// A thread's cache, with the heap that it belongs to.
-pub struct SmallBlocks<'a, O> {
-    pub cache: &'a ThreadCache,
-    pub slabs: &'a Slabs,
-    pub pages: &'a PageHeap<O>,
-}
-
-impl<O: Os> SmallBlocks<'_, O> {
-    /// The thread must call [`SmallBlocks::stop_caching`] before it exits.
-    pub fn start_caching(&self) {
-        self.cache.life.set(Life::Caching(self.slabs.join()));
-    }
-
-    pub fn stop_caching(&self) {
-        self.empty();
-        if let Life::Caching(shard) = self.cache.life.replace(Life::Uncached) {
-            self.slabs.leave(shard);
-        }
-    }
-
-    /// Gives back all blocks, and the bins' storage.
-    pub fn empty(&self) {
-        for class in Class::all().filter(|&class| !self.cache.bin(class).storage().is_empty()) {
-            self.shrink(class, 0);
-            // SAFETY: the capacity is zero.
-            unsafe { self.replace_storage(class, Extent::EMPTY) };
-        }
-    }
-
-    pub fn allocate(&self, class: Class) -> Option<Addr> {
-        let bin = self.cache.bin(class);
-        bin.pop().or_else(|| {
-            self.cache.drained_bytes.set(0);
-            let swinging = bin.overflowed.replace(false);
-            self.grow(class, if swinging { &SWINGING } else { &BATCH });
-            if bin.capacity() <= 2 {
-                return self.take_one(class);
-            }
-            let batch = (bin.capacity() / 2).min(BATCH.of(class));
-            bin.refill(batch, |slots| self.slabs.take(self.pages, self.shard(), class, slots));
-            bin.pop()
-        })
-    }
-
-    /// # Safety
-    ///
-    /// The caller owns the block, which is of `class`, and has no more use for it.
-    pub unsafe fn free(&self, class: Class, block: Addr) {
-        let bin = self.cache.bin(class);
-        if bin.push(block) {
-            return;
-        }
-        let drained = self.cache.drained_bytes.get();
-        let draining = drained >= DRAINING_BYTES;
-        if self.grow(class, if draining { &DRAINING } else { &BATCH }) && bin.push(block) {
-            return;
-        }
-        bin.overflowed.set(!draining);
-        let keep =
-            if draining { 0 } else { bin.capacity() - bin.capacity().div_ceil(2).min(BATCH.of(class)) };
-        let drained = drained.saturating_add((bin.len() - keep.min(bin.len())).max(1) * class.size());
-        self.cache.drained_bytes.set(drained);
-        self.flush(class, keep);
-        if !draining && drained >= DRAINING_BYTES {
-            Class::all().for_each(|class| self.shrink(class, DRAINING.of(class)));
-        }
-        if !bin.push(block) {
-            // SAFETY: the caller's contract.
-            unsafe { self.slabs.give_back(self.pages, class, &mut [block]) };
-        }
-    }
-
-    fn shard(&self) -> Shard {
-        if let Life::Caching(shard) = self.cache.life.get() { shard } else { Shard::COMMON }
-    }
-
-    fn take_one(&self, class: Class) -> Option<Addr> {
-        let mut block = [Addr(0)];
-        (self.slabs.take(self.pages, self.shard(), class, &mut block) == 1).then_some(block[0])
-    }
-
-    fn flush(&self, class: Class, keep: usize) {
-        // SAFETY: a bin holds free blocks of its class, and these leave it.
-        self.cache
-            .bin(class)
-            .drain(keep, |blocks| unsafe { self.slabs.give_back(self.pages, class, blocks) });
-    }
-
-    /// Doubles a bin's capacity if it is under `ceiling`, and says whether it did.
-    fn grow(&self, class: Class, ceiling: &Capacity) -> bool {
-        let bin = self.cache.bin(class);
-        let capacity = (2 * bin.capacity()).max(FIRST.of(class)).min(ceiling.of(class));
-        if capacity <= bin.capacity() || !matches!(self.cache.life.get(), Life::Caching(_)) {
+        let bounds: [Bounds; class::WITH_SPANS] = std::array::from_fn(|index| self.bins[index].close());
+        if !barrier() {
+            self.bins.iter().zip(bounds).for_each(|(bin, bounds)| bin.reopen(bounds));
             return false;
         }
-        if capacity * size_of::<Addr>() > bin.storage().len() {
-            let Some(storage) = self.new_storage(capacity) else { return false };
-            // SAFETY: it is a block of our own, with room for more than the present capacity.
-            unsafe { self.replace_storage(class, storage) };
+        for ((class, bin), bounds) in Class::with_spans().zip(&self.bins).zip(bounds) {
+            take(class, &self.slots[bin.take_all(bounds)]);
         }
-        let others = || self.cache.capacity_bytes.get() - bin.capacity() * class.size();
-        while others() + capacity * class.size() > THREAD_BYTES {
-            for other in Class::all().filter(|&other| other != class) {
-                self.shrink(other, self.cache.bin(other).capacity() / 2);
-            }
-        }
-        self.set_capacity(class, capacity);
+        (state.is_robbed, state.capacity_bytes, state.drained_bytes, state.slots_used) = (true, 0, 0, 0);
+        (state.room, state.overflowed) = ([0; _], [false; _]);
         true
     }
 
-    fn shrink(&self, class: Class, capacity: usize) {
-        if capacity < self.cache.bin(class).capacity() {
-            self.flush(class, capacity);
-            self.set_capacity(class, capacity);
-        }
-    }
-
-    fn set_capacity(&self, class: Class, capacity: usize) {
-        let bin = self.cache.bin(class);
-        let others = self.cache.capacity_bytes.get() - bin.capacity() * class.size();
-        bin.set_capacity(capacity);
-        self.cache.capacity_bytes.set(others + bin.capacity() * class.size());
-    }
-
-    /// Storage comes in few sizes, each eight times the last, so that it is seldom replaced.
-    fn new_storage(&self, capacity: usize) -> Option<Extent> {
-        let slots = [32, 256, SWINGING.most].into_iter().find(|&slots| slots >= capacity)?;
-        let len = slots * size_of::<Addr>();
-        let storage = Extent::new(self.take_one(storage_class(len)?)?, len);
-        sanitizer::allow(storage);
-        Some(storage)
-    }
-
-    /// # Safety
-    ///
-    /// `storage` is empty or from [`SmallBlocks::new_storage`], and has room for the bin's capacity.
-    unsafe fn replace_storage(&self, class: Class, storage: Extent) {
-        // SAFETY: the caller's contract. Mapped memory is initialised, whatever it holds.
-        let old = unsafe { self.cache.bin(class).replace_storage(storage) };
-        if let Some(class) = storage_class(old.len()) {
-            sanitizer::forbid(old);
-            // SAFETY: `new_storage` took it from that class, and the bin has let go of it.
-            unsafe { self.slabs.give_back(self.pages, class, &mut [old.start]) };
+    /// Gives back the memory of its slots, unless they are in use.
+    pub(super) fn purge_slots(&self, state: &State, os: &impl Os) {
+        let pages = Extent::new(Addr::of(self.slots.as_ptr().cast_mut()), size_of_val(&self.slots))
+            .inner(os.page_size());
+        if !state.has_slots() {
+            // SAFETY: they are atomic, and what a miss reads from them or writes to them now is not used.
+            unsafe { os.purge(pages) };
         }
     }
 }
 
-fn storage_class(len: usize) -> Option<Class> {
-    Class::of(Layout::from_size_align(len, align_of::<Addr>()).ok()?)
+impl Locked {
+    pub fn bin(&self, class: Class) -> &Bin {
+        &self.cache.bins[class.index()]
+    }
+
+    /// Its blocks, the oldest first.
+    pub fn blocks(&self, class: Class) -> &'static [Slot] {
+        &self.cache.slots[self.bin(class).held()]
+    }
+
+    pub fn pop(&self, class: Class) -> Option<Addr> {
+        let block = self.blocks(class).last()?.get();
+        self.bin(class).shift(-1);
+        Some(block)
+    }
+
+    /// False if it is full.
+    pub fn push(&self, class: Class, block: Addr) -> bool {
+        self.refill(class, 1, |slots| slots.iter().map(|slot| slot.set(block)).count()) == 1
+    }
+
+    /// Lets `fill` write up to `most` more blocks and say how many. The first is popped first.
+    pub fn refill(&self, class: Class, most: usize, fill: impl FnOnce(&[Slot]) -> usize) -> usize {
+        let (bin, held) = (self.bin(class), self.bin(class).held());
+        let slots = &self.cache.slots[held.end..][..most.min(bin.capacity() - held.len())];
+        let filled = &slots[..fill(slots)];
+        for (low, high) in filled.iter().zip(filled.iter().rev()).take(filled.len() / 2) {
+            let block = low.get();
+            low.set(high.get());
+            high.set(block);
+        }
+        bin.shift(filled.len() as isize);
+        filled.len()
+    }
+
+    /// Hands all but the newest `keep` blocks to `take`.
+    pub fn drain(&self, class: Class, keep: usize, take: impl FnOnce(&[Slot])) {
+        let (bin, held) = (self.bin(class), self.bin(class).held());
+        let surplus = held.len().saturating_sub(keep);
+        if surplus > 0 {
+            take(&self.blocks(class)[..surplus]);
+            self.relocate(class, held.start + surplus..held.end, held.start, bin.capacity());
+        }
+    }
+
+    /// `capacity` must hold its blocks. False if there are no slots for it.
+    pub fn set_capacity(&mut self, class: Class, capacity: usize) -> bool {
+        let held = self.bin(class).held();
+        let mut start = held.start;
+        if capacity > usize::from(self.state.room[class.index()]) {
+            // Few sizes, each eight times the last, so that a bin seldom moves.
+            let room = [4, 32, 256, 2048].into_iter().find(|&room| room >= capacity).unwrap_or(SLOTS);
+            start = 2 + self.state.slots_used;
+            if start + room >= SLOTS {
+                return false;
+            }
+            self.state.slots_used += room + 1;
+            self.state.room[class.index()] = room as u16;
+        }
+        self.state.capacity_bytes += capacity * class.size();
+        self.state.capacity_bytes -= self.bin(class).capacity() * class.size();
+        self.relocate(class, held, start, capacity);
+        true
+    }
+
+    fn relocate(&self, class: Class, blocks: Range<usize>, start: usize, capacity: usize) {
+        if start != blocks.start {
+            let slots = &self.cache.slots;
+            slots[start..].iter().zip(&slots[blocks.clone()]).for_each(|(to, from)| to.set(from.get()));
+        }
+        self.bin(class).place(start..start + blocks.len(), capacity);
+    }
 }
