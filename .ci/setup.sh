@@ -18,5 +18,5 @@ run_all() {
 tools=$PWD/target/tools
 export PATH=$tools/bin:$PATH
 [[ -x $tools/bin/python ]] || python3 -m venv "$tools"
-step pip install --quiet --disable-pip-version-check mypy $(printf -- '-r %s ' .ci/checks/*.requirements.txt)
+step pip install --quiet --disable-pip-version-check mypy ruff $(printf -- '-r %s ' .ci/checks/*.requirements.txt)
 command -v cargo-fuzz > /dev/null || step cargo install --quiet --locked --debug --root "$tools" cargo-fuzz --version ^0.13

@@ -66,6 +66,9 @@ pub use error::{Error, OutOfMemory, Result};
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub use heap::fuzz_heap;
+#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+#[doc(hidden)]
+pub use heap::sizeless;
 pub use heap::{Settings, Stats, TensorHeap, configure, settings, stats, trim};
 
 /// Runs the manual's examples as tests.

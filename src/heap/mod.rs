@@ -11,6 +11,8 @@ mod system;
 use native as backend;
 #[cfg(fuzzing)]
 pub use native::model::run as fuzz_heap;
+#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+pub use native::sizeless;
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 use system as backend;
 

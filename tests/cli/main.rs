@@ -3,6 +3,8 @@
 
 mod estimate;
 mod host;
+#[cfg(all(target_os = "linux", target_env = "gnu", target_pointer_width = "64"))]
+mod run;
 mod simulated;
 mod streams;
 

@@ -7,6 +7,7 @@ mod host;
 mod machine;
 mod process;
 mod report;
+mod run;
 mod simulated;
 
 use std::io::{self, BufWriter, Write};
@@ -22,14 +23,19 @@ use tensorheap::{Error, Result};
 use files::{Output, Source};
 
 const EXAMPLES: &str = "Examples:
+  tensorheap run -- python train.py
   tensorheap replay run.csv
   tensorheap replay run.csv --device simulated --capacity 80GB
   tensorheap estimate step.jsonl --budget 50% --plot step.svg";
 
-/// Replay allocation traces, and estimate the memory of a step before running it.
+/// Run a program on the heap, replay allocation traces, and estimate the memory of a step before running it.
 #[derive(Parser)]
 #[command(name = "tensorheap", version, after_help = EXAMPLES)]
 enum Command {
+    /// Run a program with the heap as its malloc
+    ///
+    /// Its arguments, signals, streams and exit status are its own. The programs that it starts get the heap too.
+    Run(run::Options),
     /// Replay an allocation trace (CSV) in host memory, or on a simulated GPU
     ///
     /// On the host every byte is written, and tensorheap and the system allocator each get a process of
@@ -99,15 +105,20 @@ impl Replay {
 fn main() -> ExitCode {
     let mut out = BufWriter::new(Output::new());
     let result = match Command::parse() {
+        Command::Run(options) => {
+            let failure = run::run(&options);
+            return fail(&failure.message, failure.status);
+        }
         Command::Replay(replay) => replay.run(&mut out),
         Command::Estimate(options) => estimate::run(&options, &mut out),
         Command::ReplayChild(options) => child::serve(&options, &mut out),
     };
-    match result.and(out.flush().map_err(Error::from)) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            let _ = writeln!(io::stderr(), "error: {}", Plain(&error.to_string()));
-            ExitCode::FAILURE
-        }
-    }
+    result
+        .and(out.flush().map_err(Error::from))
+        .map_or_else(|error| fail(&error.to_string(), 1), |()| ExitCode::SUCCESS)
+}
+
+fn fail(message: &str, status: u8) -> ExitCode {
+    let _ = writeln!(io::stderr(), "error: {}", Plain(message));
+    status.into()
 }

@@ -131,7 +131,7 @@ extern "C" fn refill(layout: Layout, zeroed: bool, owner: Owner, class: Class, m
 #[cold]
 #[inline(never)]
 #[allow(improper_ctypes_definitions)]
-unsafe extern "C" fn overflow(miss: Miss, owner: Owner, class: Class) {
+pub(super) unsafe extern "C" fn overflow(miss: Miss, owner: Owner, class: Class) {
     // SAFETY: as `free`.
     with_cache(false, |_| unsafe { HEAP.small().overflow(owner, class, miss) });
 }

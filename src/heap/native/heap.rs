@@ -152,7 +152,7 @@ impl<O: Os> Heap<O> {
     }
 
     #[inline]
-    fn large(&self, cache: Option<Owner>) -> LargeBlocks<'_, O> {
+    pub fn large(&self, cache: Option<Owner>) -> LargeBlocks<'_, O> {
         LargeBlocks { small: self.small(), cache }
     }
 

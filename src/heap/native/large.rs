@@ -121,6 +121,13 @@ impl<O: Os> LargeBlocks<'_, O> {
         Some(hand_out(span, Extent::new(span.extent().start + offset, layout.size())))
     }
 
+    /// The size that was asked for. It ends the process if no live large block is seen to start there.
+    pub fn size_of(&self, start: Addr) -> usize {
+        let size = self.small.pages.map.get(start).map_or(0, |span| span.placing.load(Relaxed) / PAGE);
+        self.span_of(Extent::new(start, size));
+        size
+    }
+
     /// Ends the process if `block` is seen not to be a live large block.
     #[inline]
     pub fn span_of(&self, block: Extent) -> Span {
@@ -129,7 +136,7 @@ impl<O: Os> LargeBlocks<'_, O> {
             |span: &Span| span.state() == State::Large && span.extent().start == block.start.align_down(PAGE);
         match found.filter(starts_there) {
             Some(span) if span.is_cached.load(Relaxed) => misuse::double_free(),
-            Some(span) if CHECKED && span.placing.load(Relaxed) % PAGE != placing(block) % PAGE => {
+            Some(span) if span.placing.load(Relaxed) % PAGE != placing(block) % PAGE => {
                 misuse::foreign_pointer()
             }
             Some(span) if CHECKED && span.placing.load(Relaxed) != placing(block) => misuse::wrong_size(),
@@ -147,9 +154,7 @@ fn placing(block: Extent) -> usize {
 /// Makes `block` the one part of `span` that is the program's.
 #[inline]
 fn hand_out(span: Span, block: Extent) -> Addr {
-    if CHECKED {
-        span.placing.store(placing(block), Relaxed);
-    }
+    span.placing.store(placing(block), Relaxed);
     sanitizer::forbid(span.extent());
     sanitizer::allow(block);
     block.start

@@ -8,10 +8,12 @@ mod heap;
 mod keeper;
 mod large;
 mod life;
+mod local;
 mod misuse;
 #[cfg(any(test, fuzzing))]
 pub mod model;
 mod pages;
+pub mod sizeless;
 mod small;
 #[cfg(test)]
 mod tests;

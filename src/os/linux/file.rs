@@ -1,9 +1,11 @@
 //! Reading the kernel's small text files without allocating.
+//!
+//! libc's functions for that would let a thread be cancelled inside the heap, and may be another library's that allocate.
 
 /// Longer paths are treated as missing files.
 const MAX_PATH: usize = 1024;
 
-pub(super) struct File(libc::c_int);
+pub(super) struct File(libc::c_long);
 
 impl File {
     /// Opens the path that `parts` spell when joined.
@@ -14,20 +16,23 @@ impl File {
             rest.split_off_mut(..part.len())?.copy_from_slice(part);
         }
         // SAFETY: the path's last byte is still zero.
-        let descriptor = unsafe { libc::open(path.as_ptr().cast(), libc::O_RDONLY | libc::O_CLOEXEC) };
+        let descriptor = unsafe {
+            libc::syscall(libc::SYS_openat, libc::AT_FDCWD, path.as_ptr(), libc::O_RDONLY | libc::O_CLOEXEC)
+        };
         (descriptor >= 0).then(|| Self(descriptor))
     }
 
     /// The next bytes; none at the end.
     pub fn read<'a>(&self, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
         // SAFETY: the buffer is writable for its length.
-        let len = unsafe { libc::read(self.0, buffer.as_mut_ptr().cast(), buffer.len()) };
+        let len = unsafe { libc::syscall(libc::SYS_read, self.0, buffer.as_mut_ptr(), buffer.len()) };
         buffer.get(..usize::try_from(len).ok()?)
     }
 
     pub fn read_at<'a>(&self, offset: usize, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
         // SAFETY: it passes no pointer.
-        (unsafe { libc::lseek(self.0, offset as _, libc::SEEK_SET) } >= 0).then(|| self.read(buffer))?
+        (unsafe { libc::syscall(libc::SYS_lseek, self.0, offset, libc::SEEK_SET) } >= 0)
+            .then(|| self.read(buffer))?
     }
 
     /// The number that is the file's whole content.
@@ -39,6 +44,6 @@ impl File {
 impl Drop for File {
     fn drop(&mut self) {
         // SAFETY: the descriptor is ours.
-        unsafe { libc::close(self.0) };
+        unsafe { libc::syscall(libc::SYS_close, self.0) };
     }
 }

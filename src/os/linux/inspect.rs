@@ -63,6 +63,7 @@ pub(super) fn is_private(frame: Extent) -> Option<bool> {
 pub(super) fn is_locked(extent: Extent) -> bool {
     // SAFETY: it does nothing to private memory, but refuses any that is locked.
     unsafe {
-        libc::msync(extent.start.as_ptr(), extent.len(), libc::MS_INVALIDATE) != 0 && errno() == libc::EBUSY
+        libc::syscall(libc::SYS_msync, extent.start.0, extent.len(), libc::MS_INVALIDATE) != 0
+            && errno() == libc::EBUSY
     }
 }

@@ -160,8 +160,8 @@ unsafe impl Os for Linux {
     }
 
     fn sleep(&self, time: Duration) {
-        let _errno = SavedErrno::new();
-        std::thread::sleep(time);
+        // `nanosleep` would let the thread be cancelled.
+        futex::wait(&std::sync::atomic::AtomicU32::new(0), 0, Some(time));
     }
 
     fn spawn(&self, work: fn()) -> bool {

@@ -7,6 +7,9 @@ use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use super::Linux;
+use crate::os::Os;
+
 /// Of the thread that was spawned last.
 static SPAWNED: AtomicI64 = AtomicI64::new(0);
 
@@ -53,7 +56,7 @@ pub(crate) fn await_exit_of_spawned() {
     let spawned = SPAWNED.load(Relaxed);
     // SAFETY: signal zero only asks whether the thread exists.
     let exists = || unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), spawned, 0) == 0 };
-    (0..PATIENCE.1).take_while(|_| spawned != 0 && exists()).for_each(|_| std::thread::sleep(PATIENCE.0));
+    (0..PATIENCE.1).take_while(|_| spawned != 0 && exists()).for_each(|_| Linux.sleep(PATIENCE.0));
 }
 
 /// Linux 4.14 and later.

@@ -12,6 +12,8 @@ use crate::os::{ADDRESS_LIMIT, Addr, Extent, FRAME, Os, PAGE};
 const FAN_OUT: usize = (ADDRESS_LIMIT / PAGE).isqrt();
 const LEAF_COVERS: usize = FAN_OUT * PAGE;
 
+const TAG_BITS: usize = align_of::<Record>() - 1;
+
 struct Root([AtomicPtr<Leaf>; FAN_OUT]);
 
 #[repr(C)]
@@ -41,15 +43,26 @@ impl PageMap {
 
     #[inline]
     pub fn get(&self, addr: Addr) -> Option<Span> {
-        // SAFETY: an entry starts null, and only `set` writes it.
-        unsafe { Span::from_ptr(self.entry(addr)?.load(Relaxed)) }
+        // SAFETY: an entry starts null, and only `set_tagged` writes it.
+        unsafe { Span::from_ptr(self.entry(addr)?.load(Relaxed).map_addr(|word| word & !TAG_BITS)) }
+    }
+
+    /// Zero unless it was set with the entry. It spares reading the record.
+    #[inline]
+    pub fn tag(&self, addr: Addr) -> usize {
+        self.entry(addr).map_or(0, |entry| entry.load(Relaxed).addr() & TAG_BITS)
     }
 
     /// `addr` must have been covered.
     #[inline]
     pub fn set(&self, addr: Addr, span: Span) {
+        self.set_tagged(addr, span, 0);
+    }
+
+    #[inline]
+    pub fn set_tagged(&self, addr: Addr, span: Span, tag: usize) {
         if let Some(entry) = self.entry(addr) {
-            entry.store(span.as_ptr(), Relaxed);
+            entry.store(span.as_ptr().map_addr(|word| word | tag & TAG_BITS), Relaxed);
         }
     }
 

@@ -36,7 +36,7 @@ pub enum State {
 /// are under the pages' lock; the list that it is in; or the tally of a slab's pool. A span in use changes
 /// only at its owner's request, so what the owner reads is true without a lock.
 #[derive(Debug)]
-#[repr(C, align(64))]
+#[repr(C, align(128))]
 pub struct Record {
     start: AtomicUsize,
     end: AtomicUsize,
@@ -49,7 +49,7 @@ pub struct Record {
     /// Whether a large block is free in a thread's cache. Its holder writes it.
     pub is_cached: AtomicBool,
     pub vacancies: Vacancies,
-    /// Exactly where a large block lies, with the feature `checked`. Its holder writes it.
+    /// Exactly where a large block lies. Its holder writes it.
     pub placing: AtomicUsize,
 }
 

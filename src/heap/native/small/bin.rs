@@ -83,6 +83,17 @@ impl Bin {
         if top < self.limit.load(Relaxed) { Ok(()) } else { Err(Miss(block)) }
     }
 
+    /// The block that was pushed last, if it holds any and is open. Otherwise anything.
+    ///
+    /// # Safety
+    ///
+    /// As [`Bin::pop`].
+    #[inline(always)]
+    pub unsafe fn peek(&self, slots: &[Slot]) -> Addr {
+        // SAFETY: the caller's contract.
+        unsafe { slots.get_unchecked(self.top.load(Relaxed) as usize) }.get()
+    }
+
     /// Makes every pop and push miss, from the thief's next barrier on.
     pub fn close(&self) -> Bounds {
         let bounds = Bounds(self.bottom.load(Relaxed), self.limit.load(Relaxed));

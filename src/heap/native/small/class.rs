@@ -111,6 +111,16 @@ impl Class {
         (octave < SPAN_CLASSES).then(|| Self((COUNT + octave) as u8))
     }
 
+    /// How the page map marks its slabs: never as zero.
+    pub fn tag(self) -> usize {
+        self.index() + 1
+    }
+
+    #[inline(always)]
+    pub fn from_tag(tag: usize) -> Option<Self> {
+        Some(tag.wrapping_sub(1)).filter(|&index| index < COUNT).map(|index| Self(index as u8))
+    }
+
     #[inline]
     pub fn is_span(self) -> bool {
         self.index() >= COUNT

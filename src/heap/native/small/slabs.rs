@@ -135,6 +135,7 @@ impl Slabs {
             blocks = &blocks[..elsewhere];
         }
         while let Some(slab) = emptied.pop() {
+            tag_pages(pages, slab, class, 0);
             // SAFETY: all its blocks are free, and it has left its pool.
             unsafe { pages.free(slab) };
         }
@@ -307,9 +308,13 @@ fn index_of_taken(slab: Span, class: Class, offset: usize) -> usize {
 fn new_slab(pages: &PageHeap<impl Os>, class: Class, len: usize) -> Option<Span> {
     let slab = pages.allocate(Request::new(len, PAGE, Contents::Any), State::Slab).ok()?;
     sanitizer::forbid(slab.extent());
-    // Only pages in which a block starts are ever looked up.
-    for offset in (0..=slab.len() - class.size()).step_by(PAGE) {
-        pages.map.set(slab.extent().start + offset, slab);
-    }
+    tag_pages(pages, slab, class, class.tag());
     Some(slab)
+}
+
+/// Only pages in which a block starts are ever looked up.
+fn tag_pages(pages: &PageHeap<impl Os>, slab: Span, class: Class, tag: usize) {
+    for offset in (0..=slab.len() - class.size()).step_by(PAGE) {
+        pages.map.set_tagged(slab.extent().start + offset, slab, tag);
+    }
 }

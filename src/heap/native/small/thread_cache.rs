@@ -93,6 +93,17 @@ impl Owner {
         unsafe { self.0.bins[class.index()].push(&self.0.slots, block) }
     }
 
+    /// A quick guess at [`Owner::was_freed_last`], which errs only towards yes.
+    #[inline(always)]
+    pub fn may_be_freed_last(self, class: Class, block: Addr) -> bool {
+        // SAFETY: as in `pop`, whose callers have settled their misses.
+        unsafe { self.0.bins[class.index()].peek(&self.0.slots) == block }
+    }
+
+    pub fn was_freed_last(self, class: Class, block: Addr) -> bool {
+        self.lock().blocks(class).last().is_some_and(|last| last.get() == block)
+    }
+
     /// Locks it after a miss that moved a bin's top by `step`. None if the pop or push has happened after all.
     pub(super) fn settle(self, class: Class, step: isize) -> Option<Locked> {
         let (state, bin) = (self.0.state.lock(), &self.0.bins[class.index()]);

@@ -1,0 +1,64 @@
+//! For callers that do not know a block's layout, as C's do not. It is not part of the API.
+
+use std::alloc::Layout;
+
+pub use super::global::reallocate;
+use super::global::{self, HEAP};
+use super::life::{self, with_cache};
+use super::misuse::{self, UNCACHED};
+use super::small::Class;
+use crate::os::{Addr, PAGE};
+
+/// A layout that fits the block. It ends the process if that is seen not to be a live one.
+///
+/// # Safety
+///
+/// The caller owns the block.
+#[inline]
+pub unsafe fn layout_of(block: *mut u8) -> Layout {
+    let addr = Addr::of(block);
+    let (size, align) = match Class::from_tag(HEAP.pages.map.tag(addr)) {
+        Some(class) => (class.size(), 1),
+        // A large block may be short, so its alignment is what says that it is large.
+        None => (HEAP.large(None).size_of(addr), 2 * PAGE),
+    };
+    // SAFETY: no block is nearly that long.
+    unsafe { Layout::from_size_align_unchecked(size, align) }
+}
+
+/// Null is ignored.
+///
+/// # Safety
+///
+/// The caller owns the block, and has no more use for it.
+#[inline]
+pub unsafe fn free(block: *mut u8) {
+    let addr = Addr::of(block);
+    // SAFETY: the caller's contract, and `overflow` settles the miss.
+    unsafe {
+        if block.is_null() {
+            return;
+        }
+        let Some(class) = Class::from_tag(HEAP.pages.map.tag(addr)) else { return free_slowly(block) };
+        let Some(owner) = life::cache().filter(|owner| !UNCACHED && !owner.may_be_freed_last(class, addr))
+        else {
+            return free_slowly(block);
+        };
+        if let Err(miss) = owner.push(class, addr) {
+            global::overflow(miss, owner, class);
+        }
+    }
+}
+
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn free_slowly(block: *mut u8) {
+    let (addr, class) = (Addr::of(block), Class::from_tag(HEAP.pages.map.tag(Addr::of(block))));
+    with_cache(false, |cache| {
+        if cache.zip(class).is_some_and(|(owner, class)| owner.was_freed_last(class, addr)) {
+            misuse::double_free();
+        }
+        // SAFETY: as `free`.
+        unsafe { HEAP.free(cache, addr, layout_of(block)) };
+    });
+}
