@@ -32,6 +32,9 @@ fn main() -> io::Result<()> {
     let mut cargo = Command::new(variable("CARGO"));
     cargo.args(["build", "--quiet", "--release", "--offline", "--target"]).arg(&target);
     cargo.arg("--manifest-path").arg(project.join("Cargo.toml")).arg("--target-dir").arg(&project);
+    if let Some(linker) = env::var_os("RUSTC_LINKER") {
+        cargo.arg(format!("--config=target.{}.linker={linker:?}", target.display()));
+    }
     // Whatever the command is being checked or instrumented with is not for the programs that it runs.
     cargo
         .env("CARGO_ENCODED_RUSTFLAGS", "")

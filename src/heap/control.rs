@@ -46,14 +46,16 @@ pub struct Settings {
     /// Free pages beyond this go back at once. `None`, the default, is half of the machine's memory or of
     /// the container's limit. `TENSORHEAP_CACHE_CAP`.
     pub cache_cap_bytes: Option<usize>,
-    /// Free pages go back when they have not been needed for this long: one second by default.
+    /// Free pages go back when they have not been needed for this long: one second by default. With the default, a
+    /// program that keeps coming back for them within 15 seconds has them kept for it.
     /// `TENSORHEAP_DELAY_MS`.
     pub delay: Duration,
-    /// Whether a heap that has passed 8 MiB asks for huge pages, as it does by default.
+    /// Whether a heap that has passed 8 MiB asks for huge pages where blocks are written densely, as by default.
     /// `TENSORHEAP_HUGE_PAGES`.
     pub huge_pages: bool,
-    /// Whether a thread may be started to give memory back, as it is by default while 16 MiB or more are
-    /// free. Without it, that happens only when pages are freed. `TENSORHEAP_BACKGROUND_THREAD`.
+    /// Whether a heap that has passed 16 MiB may start a thread, as by default, to give idle memory back and to watch
+    /// huge pages. Without it, memory goes back only when pages are freed, and huge pages come more slowly. Turning
+    /// it off waits until the thread has gone. `TENSORHEAP_BACKGROUND_THREAD`.
     pub background_thread: bool,
     /// Allocation fails rather than take the pages in use beyond this, and free pages are kept only within
     /// it. No limit by default. `TENSORHEAP_LIMIT`.
@@ -140,7 +142,7 @@ pub fn stats() -> Stats {
     backend::stats()
 }
 
-/// Gives all free pages back to the kernel now, after emptying the calling thread's cache.
+/// Gives all free pages back to the kernel now, after emptying every thread's cache.
 ///
 /// ```
 /// use tensorheap::{TensorHeap, allocator_api2::vec};

@@ -104,14 +104,18 @@ pub fn settings() -> Settings {
 pub fn configure(settings: Settings) {
     with_cache(false, |_| {
         HEAP.pages.configure(settings);
-        // Another thread may allow it again meanwhile.
-        while !HEAP.pages.settings().background_thread {
-            if !HEAP.pages.bell.is_attended() {
-                return os::await_exit_of_spawned();
-            }
-            Linux.sleep(Duration::from_micros(100));
-        }
+        await_unwanted_keeper();
     });
+}
+
+pub(super) fn await_unwanted_keeper() {
+    // Another thread may want it again meanwhile.
+    while !HEAP.pages.is_keeper_wanted() {
+        if !HEAP.pages.bell.is_attended() {
+            return os::await_exit_of_spawned();
+        }
+        Linux.sleep(Duration::from_micros(100));
+    }
 }
 
 fn contents(zeroed: bool) -> Contents {

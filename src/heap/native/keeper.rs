@@ -70,8 +70,8 @@ impl<O: Os> Heap<O> {
             .or(pages.watch_warm_pages())
             .or(pages.watch_frames());
         // A process ends with its last thread, so this must not outlive the program's.
-        let is_needed = rest.until.is_some() || !pages.is_small() && self.caches.has_threads();
-        let may_stay = is_needed && pages.settings().background_thread;
+        let is_needed = rest.until.is_some() || !pages.is_small() && self.caches.threads() > 0;
+        let may_stay = is_needed && pages.is_keeper_wanted();
         (may_stay || !pages.retire_keeper()).then_some(rest)
     }
 }

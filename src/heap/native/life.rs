@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use super::global::HEAP;
+use super::global::{self, HEAP};
 use super::local;
 use super::small::Owner;
 use crate::os::{self, ThreadExit};
@@ -59,13 +59,22 @@ extern "C" fn on_thread_exit(_: *mut c_void) {
 static ON_LOAD: extern "C" fn() = {
     extern "C" fn on_load() {
         os::pin_library();
-        os::on_fork(before_fork, after_fork);
+        os::on_fork(prepare_for_fork, after_fork);
     }
     on_load
 };
 
+extern "C" fn prepare_for_fork() {
+    // A program with one thread forks with one, as it would without us. Python counts them, and warns.
+    if HEAP.pages.bell.is_attended() && HEAP.caches.threads() == cache().iter().len() {
+        HEAP.pages.dismiss_keeper();
+        global::await_unwanted_keeper();
+    }
+    before_fork();
+}
+
 #[cold]
-extern "C" fn before_fork() {
+fn before_fork() {
     HEAP.before_fork();
     local::with(|local| local.forking_in.set(std::process::id()));
 }

@@ -57,6 +57,7 @@ pub(crate) fn await_exit_of_spawned() {
     // SAFETY: signal zero only asks whether the thread exists.
     let exists = || unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), spawned, 0) == 0 };
     (0..PATIENCE.1).take_while(|_| spawned != 0 && exists()).for_each(|_| Linux.sleep(PATIENCE.0));
+    _ = SPAWNED.compare_exchange(spawned, 0, Relaxed, Relaxed);
 }
 
 /// Linux 4.14 and later.

@@ -80,6 +80,21 @@ fn fork_while_the_background_thread_runs_leaves_a_child_that_gives_memory_back()
 }
 
 #[test]
+fn a_program_with_one_thread_forks_with_one_and_keeps_no_cache_unwatched() {
+    isolated(|| {
+        in_forked_child(|| {
+            drop(Block::new(64 * MIB));
+            let _held = Block::new(32 * MIB);
+            assert_eq!(status("Threads:"), 2);
+            in_forked_child(|| {});
+            assert!(status("Threads:") == 1 && resident() < 44 * MIB);
+            let _more = Block::new(32 * MIB);
+            assert_eq!(status("Threads:"), 2);
+        });
+    });
+}
+
+#[test]
 fn fork_handlers_of_the_program_may_allocate() {
     static CALLS: AtomicUsize = AtomicUsize::new(0);
     extern "C" fn allocate() {

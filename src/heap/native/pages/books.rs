@@ -33,6 +33,7 @@ pub struct Ledger {
     pub exchange_emptied: Duration,
     /// The cold bytes taken into use since a background thread was last started, or this process was.
     pub faulted: usize,
+    pub is_keeper_dismissed: bool,
     pub mapped: usize,
     /// The end of the last reservation, where the next one should go.
     pub frontier: Option<Addr>,
@@ -59,6 +60,7 @@ impl Ledger {
             contention: 0,
             exchange_emptied: Duration::ZERO,
             faulted: 0,
+            is_keeper_dismissed: false,
             mapped: 0,
             frontier: None,
             settings: Settings::DEFAULT,

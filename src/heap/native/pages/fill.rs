@@ -126,8 +126,8 @@ impl<O: Os> PageHeap<O> {
         (most > 0 && self.os.can_move()).then(|| self.books().take_idle(State::Warm, most, FRAME))?
     }
 
-    /// Prepares for `fresh` bytes to be faulted in for `span`, of which some are `refaulted` and the `margins` will be free. Says whether the heap
-    /// is big, and what the span's kind holds.
+    /// Prepares for `fresh` bytes to be faulted in for `span`, of which some are `refaulted` and the `margins` will be
+    /// free. Says whether the heap is big, and what the span's kind holds.
     fn make_room(&self, fresh: usize, refaulted: usize, margins: usize, span: Span) -> (bool, usize) {
         let mut books = self.books();
         let now = books.heat.now();

@@ -1,7 +1,7 @@
 //! The page heap: runs of pages for large blocks and slabs, kept warm and shared by all threads.
 //!
-//! One lock guards the books. No system call that takes time in proportion to the bytes runs under it:
-//! the pages concerned are first taken out of the free spans, so that nobody else can reach them.
+//! One lock guards the books, and another the probation's notes. No system call that takes time in proportion to
+//! the bytes runs under the first: the pages concerned are taken out of the free spans, where nobody else can reach them.
 
 mod books;
 #[cfg(any(test, fuzzing))]

@@ -102,13 +102,28 @@ impl<O: Os> PageHeap<O> {
             && books.faulted.min(books.footprint()) >= WORTH_WATCHING
             && self.bell.hire()
         {
-            books.faulted = 0;
+            (books.is_keeper_dismissed, books.faulted) = (false, 0);
             drop(books);
             if !self.os.spawn(self.keeper) {
                 self.bell.abandon();
                 self.withdraw_unwatched();
             }
         }
+    }
+
+    pub fn is_keeper_wanted(&self) -> bool {
+        let books = self.books();
+        books.settings.background_thread && !books.is_keeper_dismissed
+    }
+
+    /// Has the background thread retire until the heap next grows, and gives back what it would have.
+    pub fn dismiss_keeper(&self) {
+        let mut books = self.books();
+        (books.is_keeper_dismissed, books.faulted) = (true, 0);
+        drop(books);
+        self.bell.ring(Call::CHANGE);
+        self.empty_exchange();
+        self.purge(usize::MAX, FRAME);
     }
 
     /// The background thread's last act, which fails if it has been called meanwhile.

@@ -58,8 +58,9 @@ impl Caches {
         Self { roll: Lock::new(Roll::EMPTY), stock: AtomicUsize::new(0), shortages: AtomicUsize::new(0) }
     }
 
-    pub fn has_threads(&self) -> bool {
-        self.roll.lock().threads > 0
+    /// How many threads have one.
+    pub fn threads(&self) -> usize {
+        self.roll.lock().threads
     }
 
     /// For the child of a `fork`. The other threads' caches may have been in any state, so their blocks are lost.

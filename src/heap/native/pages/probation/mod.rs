@@ -131,7 +131,7 @@ impl<O: Os> PageHeap<O> {
     /// Decides on the pages of empty frames that a block is about to use.
     pub(super) fn admit(&self, frames: Extent, kind: Kind) {
         let (probation, terms) = (&self.probation, self.books().terms());
-        let _shield = self.shield(&[frames]);
+        let shield = self.shield(&[frames]);
         let is_trusted = probation.may_offer(terms) && !probation.is_wary(kind);
         // Unwatched, offers stay within what may be wasted in full.
         let credit = probation.allowance(terms).saturating_sub(probation.counts.exposure()) / FRAME * FRAME;
@@ -149,7 +149,7 @@ impl<O: Os> PageHeap<O> {
             probation.last_progress.set(self.os.now());
         } else if !self.call_for_audits() && is_watched {
             // It has retired meanwhile.
-            drop(_shield);
+            drop(shield);
             self.withdraw_unwatched();
         }
     }
