@@ -14,7 +14,17 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 GLIBC = "2.28"
 
 # What cargo needs to load the workspace. A source distribution carries them in `rust/`.
-RUST = ["Cargo.toml", "Cargo.lock", "build.rs", "README.md", "src", "examples", "tests", "loom-tests", "bindings/malloc"]
+RUST = [
+    "Cargo.toml",
+    "Cargo.lock",
+    "build.rs",
+    "README.md",
+    "src",
+    "examples",
+    "tests",
+    "loom-tests",
+    "bindings/malloc",
+]
 
 
 class Rust(BuildHookInterface):  # type: ignore[misc, type-arg, unused-ignore]
@@ -34,7 +44,12 @@ class Rust(BuildHookInterface):  # type: ignore[misc, type-arg, unused-ignore]
         lines = subprocess.check_output([*cargo, "--message-format=json-render-diagnostics"], cwd=root, env=environment)
         messages = [json.loads(line) for line in lines.splitlines()]
         (command,) = (message["executable"] for message in messages if message.get("executable"))
-        (library,) = (path for message in messages if "out_dir" in message for path in Path(message["out_dir"]).glob("libtensorheap*.so"))
+        (library,) = (
+            path
+            for message in messages
+            if "out_dir" in message
+            for path in Path(message["out_dir"]).glob("libtensorheap*.so")
+        )
 
         build_data["shared_scripts"][command] = "tensorheap"
         build_data["shared_data"][str(library)] = f"lib/{library.name}"

@@ -8,7 +8,6 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
-
 import tensorheap
 
 COMMAND = Path(sysconfig.get_path("scripts")) / "tensorheap"

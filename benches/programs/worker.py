@@ -1,0 +1,43 @@
+"""Runs one program: a step for each line read, answered by a line of JSON with what the step cost."""
+
+import json
+import os
+import random
+import resource
+import sys
+import time
+import zlib
+from pathlib import Path
+
+import numpy as np
+from programs import PROGRAMS
+
+
+def spent() -> dict[str, float]:
+    usages = [resource.getrusage(who) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
+    return {
+        "seconds": time.perf_counter(),
+        "system": sum(usage.ru_stime for usage in usages),
+        "faults": sum(usage.ru_minflt for usage in usages),
+    }
+
+
+def main() -> None:
+    # The loader only warns of a library that it cannot find.
+    library = Path(os.environ.get("LD_PRELOAD", "")).name
+    if library not in Path("/proc/self/maps").read_text():
+        sys.exit(f"{library} was not preloaded")
+
+    random.seed(0)
+    steps = PROGRAMS[sys.argv[1]]()
+    next(steps)
+    print("{}", flush=True)
+    for _ in sys.stdin:
+        before = spent()
+        result = next(steps)
+        cost = {name: value - before[name] for name, value in spent().items()}
+        print(json.dumps(cost | {"checksum": zlib.crc32(np.asarray(result).tobytes())}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
