@@ -1,7 +1,7 @@
 //! The functions of `tensorheap.h`.
 
 use std::ffi::{c_int, c_void};
-use std::mem::MaybeUninit;
+use std::mem::{MaybeUninit, transmute};
 use std::time::Duration;
 
 const LIMIT_BYTES: c_int = 0;
@@ -18,14 +18,16 @@ pub extern "C" fn tensorheap_is_active() -> c_int {
 }
 
 pub fn is_active() -> bool {
-    let object_at = |address: *const c_void| {
-        let mut info = MaybeUninit::uninit();
-        // SAFETY: any address may be asked about, and success fills `info`.
-        unsafe { (libc::dladdr(address, info.as_mut_ptr()) != 0).then(|| info.assume_init().dli_fbase) }
-    };
-    // SAFETY: the name ends in a zero.
-    let malloc = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"malloc".as_ptr()) };
-    object_at(malloc) == object_at(is_active as *const c_void)
+    // A function's address would not tell: in a program that is not position-independent, it is a stub's.
+    // SAFETY: the names end in a zero, and every process has these functions.
+    unsafe {
+        let [malloc, free] = [c"malloc", c"free"].map(|name| libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()));
+        let block = transmute::<*mut c_void, extern "C" fn(usize) -> *mut u8>(malloc)(1);
+        let is_ours = tensorheap::sizeless::is_in_slab(block);
+        transmute::<*mut c_void, extern "C" fn(*mut u8)>(free)(block);
+        // Under a tight limit there may be no block to tell by.
+        is_ours || block.is_null()
+    }
 }
 
 #[unsafe(no_mangle)]

@@ -6,13 +6,20 @@
 #![allow(clippy::missing_safety_doc)]
 
 mod control;
+mod fork;
+mod loader;
 mod report;
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::ffi::c_int;
+use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 
 use tensorheap::{TensorHeap, sizeless};
+
+/// The library's own few blocks must not go through `malloc`, which may be the program's.
+#[global_allocator]
+static HEAP: TensorHeap = TensorHeap;
 
 /// That of `max_align_t`.
 const ALIGN: usize = 16;
@@ -41,10 +48,15 @@ fn allocate(size: usize, align: usize) -> *mut u8 {
     with_layout(size, align, |layout| unsafe { TensorHeap.alloc(layout) })
 }
 
-#[unsafe(no_mangle)]
-pub extern "C" fn malloc(size: usize) -> *mut u8 {
+loader::export_with_caller!(malloc, malloc_from);
+loader::export_with_caller!(calloc, calloc_from);
+loader::export_with_caller!(realloc, realloc_from);
+
+extern "C" fn malloc_from(size: usize, _: MaybeUninit<usize>, caller: usize) -> *mut u8 {
     // Knowing this, the compiler leaves out all checks of the layout.
-    if (1..=SMALL).contains(&size) { allocate(size, ALIGN) } else { allocate_any(size) }
+    loader::serve(caller, move || {
+        if (1..=SMALL).contains(&size) { allocate(size, ALIGN) } else { allocate_any(size) }
+    })
 }
 
 #[inline(never)]
@@ -52,10 +64,10 @@ extern "C" fn allocate_any(size: usize) -> *mut u8 {
     allocate(size, ALIGN)
 }
 
-#[unsafe(no_mangle)]
-pub extern "C" fn calloc(count: usize, size: usize) -> *mut u8 {
+extern "C" fn calloc_from(count: usize, size: usize, caller: usize) -> *mut u8 {
     // SAFETY: the layout is not empty.
-    with_layout(count.saturating_mul(size), ALIGN, |layout| unsafe { TensorHeap.alloc_zeroed(layout) })
+    let allocate = |layout| unsafe { TensorHeap.alloc_zeroed(layout) };
+    loader::serve(caller, move || with_layout(count.saturating_mul(size), ALIGN, allocate))
 }
 
 #[unsafe(no_mangle)]
@@ -64,19 +76,18 @@ pub unsafe extern "C" fn free(block: *mut u8) {
     unsafe { sizeless::free(block) }
 }
 
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn realloc(block: *mut u8, size: usize) -> *mut u8 {
-    if block.is_null() {
-        return allocate(size, ALIGN);
-    }
+unsafe extern "C" fn realloc_from(block: *mut u8, size: usize, caller: usize) -> *mut u8 {
     // SAFETY: the caller owns the block.
-    unsafe {
+    loader::serve(caller, move || unsafe {
+        if block.is_null() {
+            return allocate(size, ALIGN);
+        }
         if size == 0 {
             sizeless::free(block);
             return null_mut();
         }
         with_layout(size, ALIGN, |new| sizeless::reallocate(block, sizeless::layout_of(block), new))
-    }
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -3,6 +3,7 @@
 #include <assert.h>
 #include <dlfcn.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <malloc.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -94,6 +95,30 @@ static void forks(int count) {
 
 static void older_fork_handlers_allocate(void) { forks(3); }
 
+static void older_fork_handlers_wait_for_threads_that_allocate(void) { forks(3); }
+
+static void *flush_all(void *unused) {
+    for (;; usleep(100)) fflush(NULL);
+}
+
+static void *read_long_lines(void *stream) {
+    for (char *line;; free(line), usleep(100)) {
+        line = NULL;
+        rewind(stream);
+        getline(&line, &(size_t){0}, stream);
+    }
+}
+
+static void streams_allocate_during_forks(void) {
+    pthread_t thread;
+    FILE *stream = tmpfile();
+    fprintf(stream, "%4000000s", "");
+    pthread_create(&thread, NULL, flush_all, NULL);
+    pthread_create(&thread, NULL, read_long_lines, stream);
+    forks(300);
+    _exit(0);
+}
+
 static void *churn(void *unused) {
     for (unsigned seed = 1;; pthread_testcancel()) {
         free(malloc(1ul << rand_r(&seed) % 26));
@@ -119,9 +144,67 @@ static void joining_frees_much_thread_local_storage(void) {
     for (int i = 0; i < 16; i++) pthread_join(threads[i], NULL);
 }
 
+static void check_files(void) { assert(fcntl(STDOUT_FILENO, F_GETFD) >= 0); }
+
 static void the_process_ends_with_its_last_thread(void) {
-    memset(malloc(64 * MIB), 1, 64 * MIB);
+    tensorheap_set(TENSORHEAP_DELAY_MS, 1000000);
+    free(memset(malloc(64 * MIB), 1, 64 * MIB));
+    atexit(check_files);
     pthread_exit(NULL);
+}
+
+static void our_thread_keeps_away_from_the_descriptors(void) {
+    int lowest = dup(STDOUT_FILENO);
+    for (int round = 0; round < 20; round++) {
+        for (char *table = calloc(1, 64 * MIB), *at = table; at < table + 64 * MIB; at += 2 * MIB) *at = 1;
+        for (int i = 0; i < 100000; i++) assert(close(lowest) == 0 && dup(STDOUT_FILENO) == lowest);
+    }
+}
+
+static pthread_barrier_t all_freed;
+
+static void *free_all(void *blocks) {
+    for (void **block = blocks; *block; block++) free(*block);
+    pthread_barrier_wait(&all_freed);
+    return NULL;
+}
+
+/* glibc frees more after their destructors. One that got a cache then would count as alive, and keep our thread. */
+static void threads_that_only_free_leave_nothing(void) {
+    enum { THREADS = 16, MOST = 40 };
+    pthread_barrier_init(&all_freed, NULL, THREADS + 1);
+    for (int count = 0; count < MOST; count++) {
+        void *blocks[THREADS][MOST] = {0};
+        for (pthread_t i = 0, thread; i < THREADS; i++) {
+            for (int j = 0; j < count; j++) blocks[i][j] = malloc(32);
+            pthread_create(&thread, NULL, free_all, blocks[i]);
+            pthread_detach(thread);
+        }
+        pthread_barrier_wait(&all_freed);
+    }
+    the_process_ends_with_its_last_thread();
+}
+
+/* It has more libraries with thread-local storage than glibc's first list holds. */
+static void the_heap_grows_inside_dlopen(void) {
+    for (int kibibytes = 13000, status; kibibytes < 17000; kibibytes += 50) {
+        if (fork() == 0) {
+            while (kibibytes--) malloc(1024);
+            _exit(!dlopen("./many.so", RTLD_NOW));
+        }
+        assert(wait(&status) > 0 && status == 0);
+    }
+}
+
+static void the_heap_grows_under_the_lock_of_default_attributes(void) {
+    pthread_attr_t attributes;
+    pthread_getattr_np(pthread_self(), &attributes);
+    cpu_set_t processors;
+    pthread_attr_getaffinity_np(&attributes, sizeof processors, &processors);
+    pthread_attr_init(&attributes);
+    pthread_attr_setaffinity_np(&attributes, sizeof processors, &processors);
+    assert(pthread_setattr_default_np(&attributes) == 0);
+    while (stats().live_bytes < 20 * MIB) pthread_getattr_default_np(&attributes);
 }
 
 static void twice(size_t size) {
@@ -149,9 +232,15 @@ int main(int count, char **arguments) {
         TEST(the_header_watches_and_steers_the_heap),
         TEST(many_keys_come_before_ours),
         TEST(older_fork_handlers_allocate),
+        TEST(older_fork_handlers_wait_for_threads_that_allocate),
+        TEST(streams_allocate_during_forks),
         TEST(threads_are_forked_beside_and_cancelled),
         TEST(joining_frees_much_thread_local_storage),
         TEST(the_process_ends_with_its_last_thread),
+        TEST(our_thread_keeps_away_from_the_descriptors),
+        TEST(threads_that_only_free_leave_nothing),
+        TEST(the_heap_grows_inside_dlopen),
+        TEST(the_heap_grows_under_the_lock_of_default_attributes),
         TEST(stops_at_a_small_block_freed_twice),
         TEST(stops_at_scratch_freed_twice),
         TEST(stops_at_a_large_block_freed_twice),

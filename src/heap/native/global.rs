@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::Contents;
 use super::heap::Heap;
+use super::keeper::Call;
 use super::life::{self, with_cache};
 use super::misuse::UNCACHED;
 use super::small::{Class, Miss, Owner};
@@ -111,7 +112,7 @@ pub fn configure(settings: Settings) {
 pub(super) fn await_unwanted_keeper() {
     // Another thread may want it again meanwhile.
     while !HEAP.pages.is_keeper_wanted() {
-        if !HEAP.pages.bell.is_attended() {
+        if !HEAP.pages.bell.ring(Call::CHANGE) {
             return os::await_exit_of_spawned();
         }
         Linux.sleep(Duration::from_micros(100));

@@ -69,7 +69,7 @@ impl<O: Os> Heap<O> {
             .or(pages.watch_exchange())
             .or(pages.watch_warm_pages())
             .or(pages.watch_frames());
-        // A process ends with its last thread, so this must not outlive the program's.
+        // Only a thread with a cache would dismiss it.
         let is_needed = rest.until.is_some() || !pages.is_small() && self.caches.threads() > 0;
         let may_stay = is_needed && pages.is_keeper_wanted();
         (may_stay || !pages.retire_keeper()).then_some(rest)

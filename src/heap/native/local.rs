@@ -13,15 +13,16 @@ pub struct Local {
     pub frees: Cell<u8>,
     /// Whether it has been given a cache. Without one it then stays so, as its exit has run or cannot be watched for.
     pub has_started: Cell<bool>,
+    /// Whether the loader is its caller, whose lists `pthread_create` could find half changed.
+    pub serves_loader: Cell<bool>,
 }
 
 #[cfg(not(all(feature = "static-tls", any(target_arch = "x86_64", target_arch = "aarch64"))))]
 #[inline(always)]
 pub fn with<T>(work: impl FnOnce(&Local) -> T) -> T {
     thread_local! {
-        static LOCAL: Local = const {
-            Local { cache: Cell::new(None), forking_in: Cell::new(0), frees: Cell::new(0), has_started: Cell::new(false) }
-        };
+        // SAFETY: zeros are a valid `Local`.
+        static LOCAL: Local = const { unsafe { std::mem::zeroed() } };
     }
     LOCAL.with(work)
 }

@@ -4,10 +4,27 @@ use std::alloc::Layout;
 
 pub use super::global::reallocate;
 use super::global::{self, HEAP};
+pub use super::life::watch_forks;
 use super::life::{self, with_cache};
+use super::local;
 use super::misuse::{self, UNCACHED};
 use super::small::Class;
 use crate::os::{Addr, PAGE};
+
+/// Whether the address is in one of the heap's slabs.
+pub fn is_in_slab(address: *mut u8) -> bool {
+    Class::from_tag(HEAP.pages.map.tag(Addr::of(address))).is_some()
+}
+
+/// Makes an allocation that the dynamic loader has asked for.
+#[cold]
+#[inline(never)]
+pub fn for_loader<T>(allocate: impl FnOnce() -> T) -> T {
+    let before = local::with(|local| local.serves_loader.replace(true));
+    let outcome = allocate();
+    local::with(|local| local.serves_loader.set(before));
+    outcome
+}
 
 /// A layout that fits the block. It ends the process if that is seen not to be a live one.
 ///

@@ -10,7 +10,7 @@ pub(super) struct File(libc::c_long);
 impl File {
     /// Opens the path that `parts` spell when joined.
     pub fn open(parts: &[&[u8]]) -> Option<Self> {
-        let mut path = [0u8; MAX_PATH + 1];
+        let mut path = super::thread::may_open_files().then_some([0u8; MAX_PATH + 1])?;
         let mut rest = &mut path[..MAX_PATH];
         for part in parts {
             rest.split_off_mut(..part.len())?.copy_from_slice(part);

@@ -1,7 +1,8 @@
 //! How much memory there is, and whether it comes in huge pages.
 
 use super::file::File;
-use crate::os::{FRAME, Machine};
+use super::inspect::residency;
+use crate::os::{Addr, Extent, FRAME, Machine};
 
 const HUGE_PAGES: &[u8] = b"/sys/kernel/mm/transparent_hugepage/";
 
@@ -15,9 +16,11 @@ pub(super) fn inspect() -> Machine {
     let mut buffer = [0; 2048];
     let groups = File::open(&[b"/proc/self/cgroup"]).and_then(|file| file.read(&mut buffer));
     let limit = container_limit(b"/sys/fs/cgroup", groups.unwrap_or_default());
+    // Nobody could audit huge pages otherwise.
+    let can_look = residency(Extent::new(Addr::of(buffer.as_mut_ptr()), 1), &mut [0]).is_some();
     Machine {
         memory: installed.min(limit.unwrap_or(usize::MAX)),
-        huge_frames: has_huge_frames(HUGE_PAGES).unwrap_or(false),
+        huge_frames: can_look && has_huge_frames(HUGE_PAGES).unwrap_or(false),
     }
 }
 

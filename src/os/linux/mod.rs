@@ -2,7 +2,7 @@
 
 mod file;
 pub(super) mod futex;
-mod inspect;
+pub(crate) mod inspect;
 mod machine;
 mod mappings;
 pub(super) mod process;

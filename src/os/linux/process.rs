@@ -40,10 +40,9 @@ impl ThreadExit {
     }
 }
 
-/// Has the forking thread call `before`, and then `after` in each of the two processes.
-pub(crate) fn on_fork(before: extern "C" fn(), after: extern "C" fn()) {
-    // SAFETY: both are safe to call at any time.
-    unsafe { libc::pthread_atfork(Some(before), Some(after), Some(after)) };
+pub(crate) fn on_fork(before: extern "C" fn(), in_parent: extern "C" fn(), in_child: extern "C" fn()) {
+    // SAFETY: all are safe to call at any time.
+    unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
 }
 
 /// If this code is in a shared library, keeps it loaded: exiting threads and our own still need it.

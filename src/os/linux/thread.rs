@@ -3,8 +3,8 @@
 use std::ffi::{c_int, c_long, c_void};
 use std::mem::{self, MaybeUninit};
 use std::ptr;
-use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicI64};
 use std::time::Duration;
 
 use super::Linux;
@@ -12,6 +12,12 @@ use crate::os::Os;
 
 /// Of the thread that was spawned last.
 static SPAWNED: AtomicI64 = AtomicI64::new(0);
+
+/// Whether that one still has the program's file descriptors.
+static SHARES_FILES: AtomicBool = AtomicBool::new(false);
+
+/// The usual size. Asking for the default would take a lock under which glibc allocates.
+const STACK: usize = 8 << 20;
 
 /// How often, and how many times, to look whether it has gone. Its number could be another thread's by now.
 const PATIENCE: (Duration, u32) = (Duration::from_micros(100), 20_000);
@@ -21,11 +27,19 @@ pub(super) fn id() -> c_long {
     unsafe { libc::syscall(libc::SYS_gettid) }
 }
 
+/// Our thread must not take a descriptor that the program is counting on, or close one that `dup2` has put in its place.
+pub(super) fn may_open_files() -> bool {
+    !SHARES_FILES.load(Relaxed) || SPAWNED.load(Relaxed) != id()
+}
+
 pub(super) fn spawn(work: fn()) -> bool {
     extern "C" fn start(work: *mut c_void) -> *mut c_void {
         SPAWNED.store(id(), Relaxed);
-        // SAFETY: the name ends in a zero, and `spawn` made `work` from a `fn()`.
+        // SAFETY: it closes only copies, the name ends in a zero, and `spawn` made `work` from a `fn()`.
         let work = unsafe {
+            // Linux 5.9 and later.
+            let refusal = libc::syscall(libc::SYS_close_range, 0, u32::MAX, libc::CLOSE_RANGE_UNSHARE);
+            SHARES_FILES.store(refusal != 0, Relaxed);
             libc::pthread_setname_np(libc::pthread_self(), c"tensorheap".as_ptr());
             mem::transmute::<*mut c_void, fn()>(work)
         };
@@ -33,18 +47,20 @@ pub(super) fn spawn(work: fn()) -> bool {
         ptr::null_mut()
     }
 
-    let (mut all, mut before, mut thread) =
-        (MaybeUninit::uninit(), MaybeUninit::uninit(), MaybeUninit::uninit());
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    let (mut attributes, mut thread) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: each value is filled by the call before the one that reads it.
     unsafe {
+        let attributes = attributes.as_mut_ptr();
+        libc::pthread_attr_init(attributes);
+        libc::pthread_attr_setstacksize(attributes, STACK);
+        libc::pthread_attr_setdetachstate(attributes, libc::PTHREAD_CREATE_DETACHED);
         // The thread inherits the mask, so there is no moment at which it could take a signal.
         libc::sigfillset(all.as_mut_ptr());
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-        let started = libc::pthread_create(thread.as_mut_ptr(), ptr::null(), start, work as *mut c_void) == 0;
+        let started = libc::pthread_create(thread.as_mut_ptr(), attributes, start, work as *mut c_void) == 0;
         libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
-        if started {
-            libc::pthread_detach(thread.assume_init());
-        }
+        libc::pthread_attr_destroy(attributes);
         started
     }
 }

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use libc::{c_int, c_long, c_ulong, sock_filter};
 
-use super::isolation::isolated;
+use super::isolation::{isolated, isolated_with};
 use super::process::resident;
 use super::{blocks, drop_every_other};
 use crate::block::{Block, layout};
@@ -12,23 +12,23 @@ use crate::{KIB, MIB};
 
 /// From now on this system call fails in this thread, and in those that it starts.
 pub fn refuse(call: c_long, errno: c_int) {
-    refuse_if(0, call as u32, call, errno);
+    refuse_if(0, call as u32, call, libc::SECCOMP_RET_ERRNO | errno as u32);
 }
 
 fn refuse_advice(advice: u32) {
     const THIRD_ARGUMENT: u32 = 32;
-    refuse_if(THIRD_ARGUMENT, advice, libc::SYS_madvise, libc::EINVAL);
+    refuse_if(THIRD_ARGUMENT, advice, libc::SYS_madvise, libc::SECCOMP_RET_ERRNO | libc::EINVAL as u32);
 }
 
-/// The same, only if the word at `offset` in the call's description is `value`.
-fn refuse_if(offset: u32, value: u32, call: c_long, errno: c_int) {
+/// Takes the `action` on a call if the word at `offset` in its description is `value`.
+fn refuse_if(offset: u32, value: u32, call: c_long, action: u32) {
     let step = |code: u32, jf, k| sock_filter { code: code as u16, jt: 0, jf, k };
     let mut steps = [
         step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
         step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 3, call as u32),
         step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, offset),
         step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, value),
-        step(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ERRNO | errno as u32),
+        step(libc::BPF_RET | libc::BPF_K, 0, action),
         step(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ALLOW),
     ];
     let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
@@ -93,6 +93,18 @@ fn the_calls_that_look_at_pages_and_threads_may_be_refused() {
         exercise_the_pages();
         tensorheap::trim();
         assert!(resident() < 8 * MIB, "{}", resident());
+    });
+}
+
+#[test]
+fn a_service_that_mincore_would_kill_lives_and_stays_lean() {
+    isolated_with(&[("INVOCATION_ID", "1")], "", || {
+        refuse_if(0, libc::SYS_mincore as u32, libc::SYS_mincore, libc::SECCOMP_RET_KILL_PROCESS);
+        let mut cache = Vec::from_iter((0..256).map(|_| vec![0u8; 4 * MIB]));
+        cache.iter_mut().for_each(|block| block[..100 * KIB].fill(1));
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        assert!(resident() < 96 * MIB, "{}", resident());
+        exercise_the_pages();
     });
 }
 

@@ -157,8 +157,8 @@ impl<O: Os> PageHeap<O> {
     ///
     /// As [`PageHeap::free`].
     unsafe fn release(&self, span: Span) {
-        // SAFETY: the same contract.
         let state = if self.is_table(span.kind(), span.len()) {
+            // SAFETY: the same contract.
             unsafe { self.clear_away(span) }
         } else {
             State::Warm

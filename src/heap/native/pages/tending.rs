@@ -5,6 +5,7 @@ use super::decay::{self, WORTH_WATCHING};
 use super::{PageHeap, Span, State};
 use crate::heap::Settings;
 use crate::heap::native::keeper::{Call, Rest};
+use crate::heap::native::local;
 use crate::os::{Extent, FRAME, Os};
 
 /// Idle memory in partly used frames stays while it is under one part in this many of the memory in
@@ -94,7 +95,7 @@ impl<O: Os> PageHeap<O> {
     /// Starts the background thread if the heap has grown to need one. The caller must hold no lock, and not be on
     /// the way of a `free`: glibc calls that under a lock which `pthread_create` takes.
     pub fn hire_keeper(&self) {
-        if self.bell.is_attended() {
+        if self.bell.is_attended() || local::with(|local| local.serves_loader.get()) {
             return;
         }
         let mut books = self.books();
@@ -121,7 +122,6 @@ impl<O: Os> PageHeap<O> {
         let mut books = self.books();
         (books.is_keeper_dismissed, books.faulted) = (true, 0);
         drop(books);
-        self.bell.ring(Call::CHANGE);
         self.empty_exchange();
         self.purge(usize::MAX, FRAME);
     }

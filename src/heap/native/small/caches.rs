@@ -108,9 +108,6 @@ impl<O: Os> SmallBlocks<'_, O> {
         }
         roll.push(SPARE, owner.cache());
         (roll.spares, roll.threads) = (roll.spares + 1, roll.threads - 1);
-        if roll.threads == 0 {
-            self.pages.bell.ring(Call::CHANGE);
-        }
     }
 
     /// Empties every cache. That of the calling thread, if it is given, needs no help from the kernel.
