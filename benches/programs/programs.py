@@ -39,7 +39,7 @@ def gpt2() -> Iterator[Any]:
 
 
 def bert() -> Iterator[Any]:
-    """BERT-base encodes batches of 1 to 8 sequences of 64 to 384 tokens."""
+    """BERT-base encodes batches of 1 to 8 sequences of 32 to 192 tokens."""
     import torch
     from transformers import AutoModel
 
@@ -47,7 +47,7 @@ def bert() -> Iterator[Any]:
     model = AutoModel.from_pretrained("google-bert/bert-base-uncased")
     yield
     while True:
-        tokens = torch.randint(model.config.vocab_size, (random.randint(1, 8), random.randint(64, 384)))
+        tokens = torch.randint(model.config.vocab_size, (random.randint(1, 8), random.randint(32, 192)))
         with torch.inference_mode():
             yield model(tokens).pooler_output
 

@@ -5,6 +5,8 @@
 
 use std::time::Duration;
 
+use super::heat::Moment;
+
 /// The delay is watched in this many periods, so memory goes back at most one period late.
 const PERIODS: u32 = 4;
 
@@ -17,7 +19,10 @@ const SHORTEST_PERIOD: Duration = Duration::from_millis(1);
 /// A program that needs purged memory again within this time has come back for it.
 const MEMORY: Duration = Duration::from_secs(15);
 
-/// After one comeback, this much is kept for the next, and one part in so many of the memory in use.
+/// A program is busy for this long after it was seen to have taken so many more bytes.
+const BUSY: (Duration, usize) = (Duration::from_millis(500), 4 << 20);
+
+/// After one comeback from a pause, this much is kept for the next, and one part in so many of the memory in use.
 const MODEST: (usize, usize) = (52 << 20, 16);
 
 pub struct Decay {
@@ -31,14 +36,17 @@ pub struct Decay {
     habit: Habit,
 }
 
-/// What a program that works in bursts has come back for.
+/// What a program has come back for. It is kept while the program is busy, and through pauses if it has made some.
 struct Habit {
     /// The bytes purged and not yet faulted in again, and since when the last of them were idle.
     gone: usize,
     gone_since: Duration,
-    /// Whether any were purged since the last comeback.
+    /// Whether any were purged in a pause since the last comeback.
     is_away: bool,
+    /// From pauses.
     comebacks: u32,
+    last_seen: Moment,
+    busy_until: Duration,
     /// The time away before the last comeback.
     gap: Duration,
     wanted: usize,
@@ -99,6 +107,17 @@ impl Decay {
         Some(idle)
     }
 
+    /// To be told at each look how many bytes have been handed out.
+    pub fn note_progress(&mut self, now: Duration, handed_out: Moment) {
+        if handed_out.0.wrapping_sub(std::mem::replace(&mut self.habit.last_seen, handed_out).0) >= BUSY.1 {
+            self.habit.busy_until = now + BUSY.0;
+        }
+    }
+
+    pub fn is_busy(&self, now: Duration) -> bool {
+        now < self.habit.busy_until
+    }
+
     /// How many idle bytes to keep for the program's next burst, and until when.
     pub fn spared(&mut self, now: Duration, warm: usize, used: usize) -> (usize, Duration) {
         let (spared, until) = self.habit.expected(now, warm, used);
@@ -109,7 +128,7 @@ impl Decay {
     }
 
     /// Records what became of the bytes that were idle `since` then. Those not purged may have been taken into use.
-    pub fn settle(&mut self, idle: usize, purged: usize, warm: usize, since: Duration) {
+    pub fn settle(&mut self, idle: usize, purged: usize, warm: usize, since: Duration, is_pause: bool) {
         // The current period saw them go.
         for low in &mut self.lows[1..] {
             *low = low.saturating_sub(purged);
@@ -118,7 +137,7 @@ impl Decay {
         if purged > 0 {
             let habit = &mut self.habit;
             habit.gone = purged + if since < habit.gone_since + MEMORY { habit.gone } else { 0 };
-            (habit.gone_since, habit.is_away, habit.low) = (since, true, warm);
+            (habit.gone_since, habit.is_away, habit.low) = (since, habit.is_away || is_pause, warm);
             habit.wanted = habit.wanted.min(self.kept);
         }
     }
@@ -143,6 +162,8 @@ impl Habit {
         gone_since: Duration::ZERO,
         is_away: false,
         comebacks: 0,
+        last_seen: Moment(0),
+        busy_until: Duration::ZERO,
         gap: Duration::ZERO,
         wanted: 0,
         last_used: Duration::ZERO,
@@ -160,7 +181,11 @@ impl Habit {
         if now >= memory_ends {
             (self.wanted, self.comebacks) = (0, 0);
         }
-        (self.wanted.min(MODEST.0 + used / MODEST.1), memory_ends)
+        match self.comebacks {
+            _ if now < self.busy_until => (self.wanted, self.busy_until),
+            0 => (0, memory_ends),
+            _ => (self.wanted.min(MODEST.0 + used / MODEST.1), memory_ends),
+        }
     }
 
     fn come_back(&mut self, bytes: usize, now: Duration) {
@@ -188,7 +213,7 @@ mod tests {
         decay.advance(Duration::ZERO, delay, spike);
         assert_eq!(decay.advance(2 * delay, delay, spike), Some(spike));
         decay.observe(0);
-        decay.settle(spike, 0, 0, delay);
+        decay.settle(spike, 0, 0, delay, true);
         assert!(decay.is_worth_watching(spike));
     }
 }

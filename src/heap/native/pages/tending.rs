@@ -11,6 +11,7 @@ use crate::os::{Extent, FRAME, Os};
 /// Idle memory in partly used frames stays while it is under one part in this many of the memory in
 /// use, or under one frame: giving it back breaks up huge pages.
 const FRAGMENT_SHARE: usize = 16;
+const FRAGMENT_SHARE_IN_PAUSE: usize = 128;
 
 /// By default the cache may hold one part in this many of the machine's or container's memory.
 const DEFAULT_CAP_SHARE: usize = 2;
@@ -162,9 +163,13 @@ impl<O: Os> PageHeap<O> {
     /// Unlocks, and gives back what has been idle for the whole delay.
     fn purge_idle(&self, mut books: Books<'_, O>) {
         let (now, delay, warm) = (self.os.now(), books.settings.delay, books.warm.bytes());
+        let handed_out = books.heat.now();
+        books.decay.note_progress(now, handed_out);
         let Some(idle) = books.decay.advance(now, delay, warm) else { return };
         let due = idle.saturating_sub(books.spared().0);
-        let tolerated = (books.used / FRAGMENT_SHARE).max(FRAME);
+        let is_pause = !books.decay.is_busy(now);
+        let tolerated =
+            (books.used / if is_pause { FRAGMENT_SHARE_IN_PAUSE } else { FRAGMENT_SHARE }).max(FRAME);
         drop(books);
         let mut purged = self.purge(due, FRAME);
         if due - purged > tolerated {
@@ -172,6 +177,6 @@ impl<O: Os> PageHeap<O> {
         }
         let mut books = self.books();
         let warm = books.warm.bytes();
-        books.decay.settle(idle, purged, warm, now.saturating_sub(delay));
+        books.decay.settle(idle, purged, warm, now.saturating_sub(delay), is_pause);
     }
 }
