@@ -249,6 +249,22 @@ fn much_memory_stays_only_for_a_rhythm_and_not_for_long() {
 }
 
 #[test]
+fn what_long_steps_come_back_for_stays_only_while_they_go_on() {
+    let mut model = Model::new(4096);
+    let cached = [(); 3].map(|()| {
+        model.burst(48 * MIB, 0);
+        for _ in 0..20 {
+            model.burst(8 * MIB, 0);
+            model.idle(Duration::from_millis(100));
+        }
+        model.stats().cached_bytes >= 44 * MIB
+    });
+    assert_eq!(cached, [false, true, true]);
+    model.idle(Duration::from_secs(2));
+    assert!(model.stats().cached_bytes <= FRAME);
+}
+
+#[test]
 fn a_delay_that_was_chosen_is_kept_to() {
     let mut model = Model::new(4096);
     model.set(|settings| settings.delay = Duration::from_millis(500));
