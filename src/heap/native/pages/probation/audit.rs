@@ -112,6 +112,7 @@ impl<O: Os> Inspector<'_, O> {
         let allowance = self.allowance();
         let is_exhausted = waste.of(u64::MAX) > 2 * allowance;
         probation.is_exhausted.store(is_exhausted, Relaxed);
+        probation.once_dense.fetch_or(dense, Relaxed);
         let trusted = !probation.wary.fetch_and(!dense, Relaxed) | dense;
         let guilty = if waste.of(trusted) > allowance { waste.kinds_over(FRAME) } else { 0 };
         // Where zeroed blocks are sparse, the longer ones mostly are too.

@@ -39,8 +39,9 @@ const ALLOWANCE_SHARE: usize = 32;
 /// The other fields are hints.
 pub struct Probation {
     pub counts: Counts,
-    /// A set of kinds.
+    /// Sets of kinds.
     wary: AtomicU64,
+    once_dense: AtomicU64,
     /// Whether all kinds together waste twice the allowance, so that none gets an offer.
     is_exhausted: AtomicBool,
     has_offered: AtomicBool,
@@ -80,6 +81,7 @@ impl Probation {
         Self {
             counts: Counts::new(),
             wary: AtomicU64::new(0),
+            once_dense: AtomicU64::new(0),
             is_exhausted: AtomicBool::new(false),
             has_offered: AtomicBool::new(false),
             admitted_lately: AtomicUsize::new(0),
@@ -133,11 +135,13 @@ impl<O: Os> PageHeap<O> {
         let (probation, terms) = (&self.probation, self.books().terms());
         let shield = self.shield(&[frames]);
         let is_trusted = probation.may_offer(terms) && !probation.is_wary(kind);
-        // Unwatched, offers stay within what may be wasted in full.
+        // Unwatched, offers stay within what may be wasted in full. So they do for what may well be a table, whose
+        // writer could waste much before a late audit.
         let credit = probation.allowance(terms).saturating_sub(probation.counts.exposure()) / FRAME * FRAME;
         let is_watched = terms.background_thread && self.bell.is_attended();
-        let mut offered =
-            Extent::new(frames.start, if is_watched { frames.len() } else { credit.min(frames.len()) });
+        let may_be_table = kind.is_zeroed() && probation.once_dense.load(Relaxed) & kind.bit() == 0;
+        let most = if is_watched && !may_be_table { usize::MAX } else { credit };
+        let mut offered = Extent::new(frames.start, frames.len().min(most));
         let is_ready = self.frames().iter(offered).all(|(_, frame)| frame.standing == Standing::Ready);
         if !is_trusted || !(is_ready || self.offer(offered)) {
             offered.end = offered.start;

@@ -67,9 +67,8 @@ impl<O: Os> PageHeap<O> {
     /// For before new pages are claimed, as the background thread may be late or missing.
     pub fn audit_if_overdue(&self) {
         let probation = &self.probation;
-        let enough = if self.bell.is_attended() { ALLOWANCE } else { ALLOWANCE / 2 };
-        if probation.admitted_lately.load(Relaxed) >= enough
-            && self.os.now() >= probation.next_poll.get() + POLL
+        if probation.admitted_lately.load(Relaxed) >= ALLOWANCE / 2
+            && self.os.now() >= probation.next_poll.get()
         {
             // One thread is enough.
             probation.admitted_lately.store(0, Relaxed);
