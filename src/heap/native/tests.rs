@@ -208,6 +208,13 @@ fn only_a_big_heap_asks_for_huge_pages_and_only_if_it_may() {
 }
 
 #[test]
+fn a_first_table_could_waste_little_even_if_no_audit_came() {
+    let mut model = Model::new(4096);
+    model.allocate(0, bytes(1000 * MIB), Contents::Zeros, 0).unwrap();
+    assert!((20 * MIB..=32 * MIB).contains(&model.heap.pages.os.kernel().huge_bytes));
+}
+
+#[test]
 fn idle_memory_goes_back_after_the_delay_and_the_thread_ends() {
     let mut model = Model::new(4096);
     model.checkerboard();

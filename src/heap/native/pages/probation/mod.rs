@@ -97,6 +97,10 @@ impl Probation {
         self.wary.load(Relaxed) & kind.bit() != 0
     }
 
+    fn may_be_table(&self, kind: Kind) -> bool {
+        kind.is_zeroed() && self.once_dense.load(Relaxed) & kind.bit() == 0
+    }
+
     fn turn_wary(&self, kind: Kind) {
         self.wary.fetch_or(kind.bit(), Relaxed);
     }
@@ -132,15 +136,21 @@ impl<O: Os> PageHeap<O> {
 
     /// Decides on the pages of empty frames that a block is about to use.
     pub(super) fn admit(&self, frames: Extent, kind: Kind) {
-        let (probation, terms) = (&self.probation, self.books().terms());
+        let (probation, mut terms) = (&self.probation, self.books().terms());
+        // They are in use already, and would pass for proven.
+        terms.footprint = terms.footprint.saturating_sub(frames.len());
         let shield = self.shield(&[frames]);
         let is_trusted = probation.may_offer(terms) && !probation.is_wary(kind);
-        // Unwatched, offers stay within what may be wasted in full. So they do for what may well be a table, whose
-        // writer could waste much before a late audit.
-        let credit = probation.allowance(terms).saturating_sub(probation.counts.exposure()) / FRAME * FRAME;
+        let credit_up_to = |most: usize| most.saturating_sub(probation.counts.exposure()) / FRAME * FRAME;
+        let credit = credit_up_to(probation.allowance(terms));
         let is_watched = terms.background_thread && self.bell.is_attended();
-        let may_be_table = kind.is_zeroed() && probation.once_dense.load(Relaxed) & kind.bit() == 0;
-        let most = if is_watched && !may_be_table { usize::MAX } else { credit };
+        let most = match (is_watched, probation.may_be_table(kind)) {
+            // No more than may be wasted in full.
+            (false, _) => credit,
+            // Just enough for a verdict, since its writer could waste much before a late audit.
+            (true, true) => credit_up_to(probation.allowance(terms) + ALLOWANCE / 2),
+            (true, false) => usize::MAX,
+        };
         let mut offered = Extent::new(frames.start, frames.len().min(most));
         let is_ready = self.frames().iter(offered).all(|(_, frame)| frame.standing == Standing::Ready);
         if !is_trusted || !(is_ready || self.offer(offered)) {
@@ -188,6 +198,10 @@ impl<O: Os> PageHeap<O> {
     pub(super) fn note_clearing(&self, extent: Extent, kind: Kind) {
         self.frames().update(extent, |frame| match frame.standing {
             Standing::Cleared => Frame { kind, ..frame },
+            // Or each table would get new credit.
+            Standing::Offered | Standing::Withdrawn if self.probation.may_be_table(kind) => {
+                Frame { kind, ..frame }
+            }
             standing if standing.is_small() => frame,
             _ => Frame::new(Standing::Cleared, kind),
         });
