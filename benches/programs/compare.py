@@ -97,19 +97,19 @@ def report(rounds: dict[str, list[Round]], memory: dict[str, Round], allocators:
         for program in rounds:
             print_row(program, *(cell(program, allocator) for allocator in allocators))
 
-    def middle(program: str, allocator: str, name: str) -> float:
+    def middle(name: str, program: str, allocator: str) -> float:
         return median(figures[allocator][name] for figures in rounds[program])
 
     def ratio(program: str, allocator: str) -> float:
         return median(figures[allocators[0]]["seconds"] / figures[allocator]["seconds"] for figures in rounds[program])
 
-    table(f"seconds ({allocators[0]}'s over them)", lambda *key: f"{middle(*key, 'seconds'):.2f} ({ratio(*key):.2f})")
+    table(f"seconds ({allocators[0]}'s over them)", lambda *key: f"{middle('seconds', *key):.2f} ({ratio(*key):.2f})")
     means = (geometric_mean(ratio(program, allocator) for program in rounds) for allocator in allocators)
     print_row("**geometric mean**", *(f"({mean:.2f})" for mean in means))
     table("MiB at the peak / idle", lambda program, it: "{peak:.0f} / {idle:.0f}".format_map(memory[program][it]))
     table(
         "thousand faults / system seconds",
-        lambda *key: f"{middle(*key, 'faults') / 1000:.0f} / {middle(*key, 'system'):.1f}",
+        lambda *key: f"{middle('faults', *key) / 1000:.0f} / {middle('system', *key):.1f}",
     )
 
 
