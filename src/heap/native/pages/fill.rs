@@ -79,9 +79,16 @@ impl<O: Os> PageHeap<O> {
         let (is_big, kind_bytes) = self.make_room(fresh, refaulted, claim.extent.len() - window.len(), span);
 
         let mut rest = Extent::between(window.start + incoming.max(copied), window.end);
-        for part in claim.cold.into_iter().filter(|part| !part.is_empty()) {
-            if is_big && !part.inner(FRAME).is_empty() {
-                self.admit(part.inner(FRAME), kind);
+        for (part, whole) in claim.cold.into_iter().zip(cold) {
+            // Frames were moved in between these two. The first is left for the caller's, which may not come.
+            let passed = Extent::between(whole.start, part.start.min(wanted.start));
+            for empty in [passed, part].map(|pages| pages.inner(FRAME)) {
+                if is_big && !empty.is_empty() {
+                    self.admit(empty, kind);
+                }
+            }
+            if part.is_empty() {
+                continue;
             }
             let [warm, after] = rest.around(part);
             // SAFETY: a part of the window, which the caller has just claimed.
