@@ -171,6 +171,15 @@ fn a_growing_block_is_extended_or_remapped() {
 }
 
 #[test]
+fn a_block_that_grows_into_a_new_reservation_leaves_no_frame_unaudited() {
+    let mut model = Model::new(4096);
+    let [_, _, _, idle, _] = [300 << 10, 9 * MIB, MIB, 12 * MIB, MIB].map(|size| model.take(size));
+    model.give(idle);
+    assert!(model.blocks[1].resize(&model.heap, model.caches[0], bytes(40 * MIB)));
+    model.check();
+}
+
+#[test]
 fn fresh_zeroed_memory_is_not_touched() {
     let mut model = Model::new(4096);
     let block = model.allocate(0, bytes(32 * MIB), Contents::Zeros, 0).unwrap();
