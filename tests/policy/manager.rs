@@ -62,7 +62,9 @@ fn a_dataset_cache_fills_the_free_room_and_gives_way_by_its_cost() -> Result<()>
     let (checkpoints, pool) = (manager.checkpoints(), manager.pool());
     checkpoints.compute("cheap", &[], 10.0, |_| Ok(bytes(10)))?;
     checkpoints.compute("dear", &[], 1000.0, |_| Ok(bytes(10)))?;
-    let options = DatasetOptions::new().name("images").budget(manager.budget().clone()).cost_per_byte(5.0);
+    // One worker loads in order, so that it is certain which samples find room.
+    let options =
+        DatasetOptions::new().name("images").budget(manager.budget().clone()).cost_per_byte(5.0).threads(1);
     let cache = options.build_fn(0..20, |&id: &u8| Tensor::try_full(&[10], id));
     cache.preload().wait();
     let left = || (checkpoints.is_resident("cheap"), cache.stats().samples, checkpoints.is_resident("dear"));
