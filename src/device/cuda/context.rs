@@ -2,6 +2,7 @@
 
 use std::env::consts::OS;
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::{self, CUresult};
 use cudarc::driver::{CudaContext, CudaStream, DriverError};
@@ -153,6 +154,36 @@ fn is(error: &Error, status: CUresult) -> bool {
 /// A driver that has shut down has finished all work and released everything.
 pub(super) fn or_shut_down(outcome: Result<()>) -> Result<()> {
     outcome.or_else(|error| if is(&error, CUresult::CUDA_ERROR_DEINITIALIZED) { Ok(()) } else { Err(error) })
+}
+
+/// Repeats `wait` until it succeeds, or fails in a way that says the work will never run. Gives its first error.
+///
+/// The caller is about to give up memory that the work uses, so if the driver will say neither, the process ends.
+pub(super) fn outlast(wait: impl Fn() -> Result<()>) -> Result<()> {
+    /// Long enough for a shortage, or another thread's capture, to pass.
+    const PATIENCE: Duration = Duration::from_secs(30);
+    let Err(first) = wait() else { return Ok(()) };
+    let deadline = Instant::now() + PATIENCE;
+    while wait().is_err_and(|error| !is_fatal(&error)) {
+        if Instant::now() > deadline {
+            eprintln!("tensorheap: the CUDA driver cannot tell whether it still uses our memory: {first}");
+            std::process::abort();
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    Err(first)
+}
+
+/// The errors after which, says `cuda.h`, the context runs nothing more. By number, since older bindings lack some.
+fn is_fatal(error: &Error) -> bool {
+    // Not running; uncorrectable hardware faults; a destroyed context; a kernel's faults; ended from outside.
+    matches!(
+        error,
+        Error::Driver {
+            code: 3 | 4 | 214 | 220 | 226 | 709 | 700 | 702 | 710 | 714..=719 | 721 | 810 | 911,
+            ..
+        }
+    )
 }
 
 fn is_ready(query: Result<()>) -> Result<bool> {

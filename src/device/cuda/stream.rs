@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use bytemuck::Pod;
 use cudarc::driver::{CudaStream, SyncOnDrop, sys};
 
-use super::context::{Context, call};
+use super::context::{Context, call, outlast};
 use super::driver::{CudaDriver, unknown_capture};
 use super::{Block, Buffer, Cuda, bytes_of};
 use crate::device::{self, Access, CachingAllocator};
@@ -142,6 +142,12 @@ impl Stream {
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream is alive.
         unsafe { call!(self.context(), cuStreamSynchronize(self.handle())) }
+    }
+
+    /// As [`synchronize`](Self::synchronize), but even an error means that nothing queued so far can touch host
+    /// memory any more. This thread must not be capturing the stream.
+    pub(crate) fn finish(&self) -> Result<()> {
+        outlast(|| self.synchronize())
     }
 
     /// The same stream for cudarc's copies and launches, and for cuBLAS.

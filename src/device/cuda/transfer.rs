@@ -67,10 +67,8 @@ impl Stream {
         queue_copy(host.start(), bytes)?;
         if done.record(self.cudarc()).is_ok() {
             host.block.busy_until = Some(done);
-        } else if let Err(error) = self.synchronize() {
-            // Nothing can tell when the copy ends, so its memory must never be used again.
-            std::mem::forget(host);
-            return Err(error);
+        } else {
+            self.finish()?;
         }
         Ok(Transfer(host))
     }
