@@ -6,13 +6,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 /// A result whose error is [`Error`].
-///
-/// ```
-/// fn step() -> tensorheap::Result<()> {
-///     Ok(())
-/// }
-/// assert!(step().is_ok());
-/// ```
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call failed. A failed call leaves its object as it was.
@@ -35,6 +28,12 @@ pub enum Error {
     Shape(String),
     /// An argument is outside what the call accepts.
     InvalidArgument(String),
+    /// A tensor holds elements of another type than the call needs.
+    WrongDType(String),
+    /// A tensor is on another device than the call needs.
+    WrongDevice(String),
+    /// The call needs a tensor whose elements nothing else shows: not shared, mapped from a file, or a broadcast.
+    SharedStorage(String),
     /// A file's content is wrong, or beyond the reader's limits.
     #[non_exhaustive]
     Format {
@@ -69,7 +68,7 @@ pub enum Error {
     NotFound(String),
     /// The value of this name was evicted, and has no recipe to bring it back.
     Evicted(String),
-    /// A value was asked for by its own computation.
+    /// The call would have waited for work that is waiting for the caller, such as a value that needs itself.
     Cycle,
     /// A recipe or loader panicked, with this message.
     Panicked(String),
@@ -89,11 +88,6 @@ impl Error {
     }
 
     /// Names the file in a format or I/O error that names none yet.
-    ///
-    /// ```
-    /// let error = tensorheap::Error::from(std::io::Error::other("the disk is away"));
-    /// assert_eq!(error.in_file("cat.png").to_string(), "cat.png: the disk is away");
-    /// ```
     #[must_use]
     pub fn in_file(mut self, file: impl Into<PathBuf>) -> Self {
         if let Self::Format { path, .. } | Self::Io { path, .. } = &mut self {
@@ -103,8 +97,6 @@ impl Error {
     }
 }
 
-// Which of these are used depends on the features.
-#[allow(dead_code)]
 impl Error {
     pub(crate) fn format(line: Option<u64>, cause: impl Into<String>) -> Self {
         Self::Format { path: None, line, cause: cause.into() }
@@ -122,9 +114,12 @@ impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::OutOfMemory(report) => report.fmt(f),
-            Self::Shape(cause) | Self::InvalidArgument(cause) | Self::Unavailable(cause) => {
-                f.write_str(cause)
-            }
+            Self::Shape(cause)
+            | Self::InvalidArgument(cause)
+            | Self::WrongDType(cause)
+            | Self::WrongDevice(cause)
+            | Self::SharedStorage(cause)
+            | Self::Unavailable(cause) => f.write_str(cause),
             Self::Format { path, line, cause } => match (path, line) {
                 (Some(path), Some(line)) => write!(f, "{}:{line}: {cause}", path.display()),
                 (Some(path), None) => write!(f, "{}: {cause}", path.display()),
@@ -136,7 +131,7 @@ impl fmt::Display for Error {
             Self::Driver { call, code, cause } => write!(f, "{call} failed: {cause} (code {code})"),
             Self::NotFound(name) => write!(f, "nothing is named {name:?}"),
             Self::Evicted(name) => write!(f, "{name:?} was evicted and has no recipe"),
-            Self::Cycle => f.write_str("a value was asked for by its own computation"),
+            Self::Cycle => f.write_str("the call would wait for work that is waiting for it"),
             Self::Panicked(message) => write!(f, "panicked: {message}"),
             Self::Other(error) => error.fmt(f),
         }

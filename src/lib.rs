@@ -35,12 +35,16 @@
 //! The manual is in the `docs` folder of the package.
 
 #![warn(missing_docs)]
+// A layer does not know which of those above it are built. With all of them, nothing may be unused.
+#![cfg_attr(not(all(feature = "full", target_os = "linux")), allow(dead_code, unused_imports))]
 #![cfg_attr(feature = "nightly", feature(allocator_api))]
 
 mod error;
 mod heap;
 #[cfg(all(target_os = "linux", target_pointer_width = "64"))]
 mod os;
+#[cfg(any(feature = "policy", feature = "trace"))]
+mod remat;
 #[cfg(any(feature = "trace", all(target_os = "linux", target_pointer_width = "64")))]
 mod size;
 mod sync;

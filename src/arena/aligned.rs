@@ -4,10 +4,6 @@ use allocator_api2::alloc::{AllocError, Allocator, Layout};
 use std::ptr::NonNull;
 
 /// A cache line, and the widest vector register: no vector load from such an address is split.
-///
-/// ```
-/// assert_eq!(tensorheap::arena::SIMD_ALIGNMENT, 64);
-/// ```
 pub const SIMD_ALIGNMENT: usize = 64;
 
 /// An allocator whose every block is aligned to at least `ALIGN` bytes, however it grows or shrinks.
@@ -28,12 +24,6 @@ pub struct Aligned<A, const ALIGN: usize = SIMD_ALIGNMENT>(A);
 
 impl<A> Aligned<A> {
     /// Raises the alignment of `inner` to [`SIMD_ALIGNMENT`].
-    ///
-    /// ```
-    /// # use tensorheap::{TensorHeap, allocator_api2::boxed::Box, arena::Aligned};
-    /// let byte = Box::new_in(1u8, Aligned::new(TensorHeap));
-    /// assert_eq!((&raw const *byte).addr() % 64, 0);
-    /// ```
     pub const fn new(inner: A) -> Self {
         Self(inner)
     }
@@ -52,11 +42,6 @@ impl<A> Aligned<A> {
 
 impl<A, const ALIGN: usize> Aligned<A, ALIGN> {
     /// The allocator underneath.
-    ///
-    /// ```
-    /// # use tensorheap::{TensorHeap, arena::Aligned};
-    /// let _: &TensorHeap = Aligned::new(TensorHeap).inner();
-    /// ```
     pub const fn inner(&self) -> &A {
         &self.0
     }

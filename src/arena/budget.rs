@@ -1,16 +1,15 @@
-//! A byte budget, and the charges made against it.
+//! A tree of byte counters, and the charges made against it.
 
-use super::inquiry::with_set;
-use super::ledger::{ALL_LEVELS, Ledger, Reclaim};
-use crate::{Error, OutOfMemory, Result};
-use std::cell::Cell;
+use std::fmt;
 use std::sync::{Arc, Weak};
-use std::{fmt, ptr};
 
-thread_local! {
-    /// Whether this thread is inside a reclaimer, where asking for more could recurse or deadlock.
-    static RECLAIMING: Cell<bool> = const { Cell::new(false) };
-}
+use smallvec::SmallVec;
+
+use super::claim::Claim;
+use super::{Holder, Reclaim};
+use crate::Result;
+use crate::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use crate::sync::{Flight, Lock};
 
 /// A hard limit on bytes, exact under threads. Clones are handles to the same budget.
 ///
@@ -30,14 +29,44 @@ thread_local! {
 #[derive(Clone)]
 pub struct Budget(Arc<Ledger>);
 
+/// `live` is the sum of the charges, accounts and `Budgeted` blocks that reach this ledger, and `live <= peak <= limit`.
+/// Anyone may read the counters. They are written under the tree's lock, so a charge appears at all its levels or at none.
+struct Ledger {
+    tree: Arc<Lock<Tree>>,
+    parent: Option<Budget>,
+    limit: usize,
+    live: AtomicUsize,
+    peak: AtomicUsize,
+    /// Those registered here or below.
+    holders: Lock<Vec<Weak<dyn Holder>>>,
+}
+
+/// What all the budgets under one root share.
+#[derive(Default)]
+pub(super) struct Tree {
+    pub(super) claim: Option<Claim>,
+    /// Memory on its way into or out of a holder.
+    pub(super) transits: Vec<Flight>,
+}
+
+/// What a request does to one budget.
+#[derive(Clone, Copy)]
+pub(crate) struct Change {
+    pub(crate) added: usize,
+    /// Given up in exchange.
+    pub(crate) freed: usize,
+}
+
+impl From<usize> for Change {
+    fn from(added: usize) -> Self {
+        Self { added, freed: 0 }
+    }
+}
+
+/// The budgets that lack room, innermost first, and how much each lacks: `usize::MAX` if it is too small altogether.
+pub(crate) type Shortage<'a> = SmallVec<[(&'a Budget, usize); 2]>;
+
 /// A budget's figures, those of the budgets nested in it included.
-///
-/// ```
-/// let budget = tensorheap::arena::Budget::new(100);
-/// drop(budget.charge(70));
-/// let stats = budget.stats();
-/// assert_eq!((stats.live_bytes, stats.peak_bytes, stats.limit_bytes), (0, 70, 100));
-/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct BudgetStats {
@@ -51,19 +80,11 @@ pub struct BudgetStats {
 
 impl Budget {
     /// A budget of `limit_bytes`.
-    ///
-    /// ```
-    /// assert_eq!(tensorheap::arena::Budget::new(1 << 30).limit_bytes(), 1 << 30);
-    /// ```
     pub fn new(limit_bytes: usize) -> Self {
-        Self(Arc::new(Ledger::new(limit_bytes, None)))
+        Self::under(None, limit_bytes)
     }
 
     /// A budget that only counts.
-    ///
-    /// ```
-    /// assert!(tensorheap::arena::Budget::unlimited().charge(usize::MAX).is_ok());
-    /// ```
     pub fn unlimited() -> Self {
         Self::new(usize::MAX)
     }
@@ -79,171 +100,157 @@ impl Budget {
     /// ```
     #[must_use]
     pub fn child(&self, limit_bytes: usize) -> Self {
-        Self(Arc::new(Ledger::new(limit_bytes, Some(self.0.clone()))))
+        Self::under(Some(self.clone()), limit_bytes)
+    }
+
+    fn under(parent: Option<Self>, limit: usize) -> Self {
+        let tree = parent.as_ref().map_or_else(Arc::default, |parent| parent.0.tree.clone());
+        let (live, peak, holders) = Default::default();
+        Self(Arc::new(Ledger { tree, parent, limit, live, peak, holders }))
     }
 
     /// Counts `bytes` until the charge is dropped.
     ///
     /// # Errors
-    /// [`Error::OutOfMemory`], with the figures and holders of the budget that lacks room. A request above a
-    /// whole limit fails before anything is reclaimed.
-    ///
-    /// ```
-    /// let error = tensorheap::arena::Budget::new(10).charge(11).unwrap_err();
-    /// assert_eq!(error.to_string(), "out of memory: 11 bytes requested, 0 live, 10 allowed");
-    /// ```
+    /// [`OutOfMemory`](crate::Error::OutOfMemory), with the figures and holders of the budget that lacks room. A request
+    /// above a whole limit fails before anything is reclaimed. [`Cycle`](crate::Error::Cycle) if another thread is
+    /// reclaiming, and waits for this one.
     pub fn charge(&self, bytes: usize) -> Result<Charge> {
-        self.charge_levels(bytes, ALL_LEVELS)
+        self.obtain(bytes, || self.try_charge(Manner::Needed, bytes, |_| bytes.into(), || ()))
     }
 
-    /// As [`Self::charge`], but takes only room that is free: nobody is asked to give any back.
-    ///
-    /// ```
-    /// let budget = tensorheap::arena::Budget::new(10);
-    /// let held = budget.charge_if_free(6);
-    /// assert!(held.is_some() && budget.charge_if_free(6).is_none());
-    /// ```
+    /// As [`Self::charge`], but takes only room that is free and that no request is waiting for.
     #[must_use = "dropping a charge releases it"]
     pub fn charge_if_free(&self, bytes: usize) -> Option<Charge> {
-        self.charge_levels_if_free(bytes, ALL_LEVELS)
+        self.try_charge(Manner::IfFree, bytes, |_| bytes.into(), || ()).ok()
     }
 
     /// Has `reclaimer` asked for memory when this budget, or one around it, is short. It is held weakly:
     /// dropping it ends the registration.
-    ///
-    /// ```
-    /// # use tensorheap::arena::{Budget, Reclaim};
-    /// struct Weights;
-    /// impl Reclaim for Weights {
-    ///     fn name(&self) -> &str { "weights" }
-    ///     fn held_bytes(&self) -> usize { 8 }
-    ///     fn reclaim(&self, _: usize) -> usize { 0 }
-    /// }
-    /// let (budget, weights) = (Budget::new(10), std::sync::Arc::new(Weights));
-    /// budget.register(&weights);
-    /// let _held = budget.charge(8)?;
-    /// assert!(budget.charge(8).unwrap_err().to_string().ends_with("weights holds 8"));
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn register<R: Reclaim + 'static>(&self, reclaimer: &Arc<R>) {
-        let weak: Weak<R> = Arc::downgrade(reclaimer);
-        self.0.register(&(weak as Weak<dyn Reclaim>));
+        self.enrol(reclaimer);
     }
 
     /// This budget's own limit.
-    ///
-    /// ```
-    /// assert_eq!(tensorheap::arena::Budget::new(10).child(4).limit_bytes(), 4);
-    /// ```
     pub fn limit_bytes(&self) -> usize {
-        self.0.limit()
+        self.0.limit
     }
 
     /// The largest charge that would fit now with nothing reclaimed, here and in the budgets around.
-    ///
-    /// ```
-    /// let whole = tensorheap::arena::Budget::new(10);
-    /// let _held = whole.charge(7);
-    /// assert_eq!(whole.child(5).free_bytes(), 3);
-    /// ```
     pub fn free_bytes(&self) -> usize {
-        self.0.chain().map(|ledger| ledger.limit() - ledger.live()).fold(usize::MAX, usize::min)
+        self.chain().map(|budget| budget.0.limit - budget.live()).fold(usize::MAX, usize::min)
     }
 
     /// The figures now.
-    ///
-    /// ```
-    /// let budget = tensorheap::arena::Budget::new(10);
-    /// let _held = budget.charge(7);
-    /// assert_eq!(budget.stats().live_bytes, 7);
-    /// ```
     pub fn stats(&self) -> BudgetStats {
-        let (live_bytes, peak_bytes) = self.0.live_and_peak();
-        BudgetStats { live_bytes, peak_bytes, limit_bytes: self.0.limit() }
-    }
-
-    /// Starts the peak again from what is live.
-    ///
-    /// ```
-    /// let budget = tensorheap::arena::Budget::new(10);
-    /// drop(budget.charge(7));
-    /// budget.reset_peak();
-    /// assert_eq!(budget.stats().peak_bytes, 0);
-    /// ```
-    pub fn reset_peak(&self) {
-        self.0.reset_peak();
-    }
-
-    /// Counts `bytes` with no guard, or returns the ledger that lacks room.
-    pub(super) fn acquire(&self, bytes: usize, levels: usize) -> Result<(), &Ledger> {
-        match self.0.charge(bytes, levels) {
-            Err(_) if !RECLAIMING.get() => {
-                with_set(&RECLAIMING, true, || self.0.charge_reclaiming(bytes, levels))
-            }
-            outcome => outcome,
+        let _tree = self.tree().lock();
+        BudgetStats {
+            live_bytes: self.live(),
+            peak_bytes: self.0.peak.load(Relaxed),
+            limit_bytes: self.0.limit,
         }
     }
 
-    /// Whether `bytes` would not fit even if everything were given back.
-    pub(super) fn is_too_small_for(&self, bytes: usize) -> bool {
-        self.0.chain().any(|ledger| bytes > ledger.limit())
-    }
-
-    pub(super) fn release(&self, bytes: usize, levels: usize) {
-        self.0.release(bytes, levels);
-    }
-
-    /// Charges only the innermost `levels` budgets: those further out count these bytes already.
-    pub(crate) fn charge_levels(&self, bytes: usize, levels: usize) -> Result<Charge> {
-        self.acquire(bytes, levels).map_err(|full| refusal(full, bytes))?;
-        Ok(Charge { budget: self.clone(), bytes, levels })
-    }
-
-    pub(crate) fn charge_levels_if_free(&self, bytes: usize, levels: usize) -> Option<Charge> {
-        self.0.charge(bytes, levels).ok()?;
-        Some(Charge { budget: self.clone(), bytes, levels })
+    /// Starts the peak again from what is live.
+    pub fn reset_peak(&self) {
+        let _tree = self.tree().lock();
+        self.0.peak.store(self.live(), Relaxed);
     }
 }
 
-#[cfg_attr(not(feature = "tensor"), allow(dead_code))]
 impl Budget {
-    /// How many budgets, from this one outwards, do not count what is charged to `other`.
-    pub(crate) fn levels_apart_from(&self, other: &Self) -> usize {
-        self.0.chain().take_while(|&ours| !other.0.chain().any(|theirs| ptr::eq(ours, theirs))).count()
+    /// This budget, then those around it.
+    pub(crate) fn chain(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |budget| budget.0.parent.as_ref())
     }
 
-    /// Whether this thread is inside a reclaimer, which threads that are short of memory may be waiting for.
-    #[cfg_attr(not(feature = "policy"), allow(dead_code))]
-    pub(crate) fn is_reclaiming() -> bool {
-        RECLAIMING.get()
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
     }
 
-    /// Ends a charge that was [kept](Charge::keep).
-    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
-    pub(crate) fn refund(&self, bytes: usize) {
-        self.release(bytes, ALL_LEVELS);
+    /// Whether `other` counts all that this one does.
+    pub(crate) fn is_within(&self, other: &Self) -> bool {
+        self.chain().any(|budget| budget.is(other))
     }
 
-    /// The error that a charge of `bytes` would get now, if it lacks room.
-    pub(crate) fn shortage(&self, bytes: usize) -> Option<Error> {
-        self.0.lacking(bytes, ALL_LEVELS).map(|full| refusal(full, bytes))
+    pub(super) fn live(&self) -> usize {
+        self.0.live.load(Relaxed)
+    }
+
+    pub(super) fn tree(&self) -> &Lock<Tree> {
+        &self.0.tree
+    }
+
+    /// What `holder` frees makes room in the budgets around too.
+    pub(crate) fn enrol<H: Holder + 'static>(&self, holder: &Arc<H>) {
+        let holder: Weak<dyn Holder> = Arc::<H>::downgrade(holder);
+        for budget in self.chain() {
+            let mut holders = budget.0.holders.lock();
+            holders.retain(|other| other.strong_count() > 0 && !other.ptr_eq(&holder));
+            holders.push(holder.clone());
+        }
+    }
+
+    /// Those registered by now, in that order.
+    pub(super) fn holders(&self) -> Vec<Weak<dyn Holder>> {
+        self.0.holders.lock().clone()
+    }
+
+    /// Makes the `change` to each budget of the chain and runs `commit`, as one step, if all have room.
+    pub(super) fn take(
+        &self,
+        manner: Manner,
+        change: impl Fn(&Self) -> Change,
+        commit: impl FnOnce(),
+    ) -> Result<(), Shortage<'_>> {
+        let (tree, mut shortage) = (self.tree().lock(), Shortage::new());
+        let changes: SmallVec<[_; 4]> = self.chain().map(|budget| (budget, change(budget))).collect();
+        for &(budget, Change { added, freed }) in &changes {
+            let reserved = tree.claim.as_ref().map_or(0, |claim| claim.reserved(budget, manner));
+            let room = (budget.0.limit - budget.live()).saturating_sub(reserved) + freed;
+            if added > room {
+                shortage.push((budget, if added > budget.0.limit { usize::MAX } else { added - room }));
+            }
+        }
+        if !shortage.is_empty() {
+            return Err(shortage);
+        }
+        for (budget, Change { added, freed }) in changes {
+            let live = budget.live() - freed + added;
+            budget.0.live.store(live, Relaxed);
+            budget.0.peak.store(live.max(budget.0.peak.load(Relaxed)), Relaxed);
+        }
+        commit();
+        Ok(())
+    }
+
+    /// As [`Self::take`], for a change that includes `bytes` in every budget.
+    pub(super) fn try_charge(
+        &self,
+        manner: Manner,
+        bytes: usize,
+        change: impl Fn(&Self) -> Change,
+        commit: impl FnOnce(),
+    ) -> Result<Charge, Shortage<'_>> {
+        self.take(manner, change, commit).map(|()| Charge { budget: self.clone(), bytes })
+    }
+
+    /// Takes `bytes` off each budget of the chain.
+    pub(super) fn release(&self, bytes: impl Fn(&Self) -> usize) {
+        let _tree = self.tree().lock();
+        for budget in self.chain() {
+            let (live, bytes) = (budget.live(), bytes(budget));
+            debug_assert!(bytes <= live, "only what was charged is released");
+            budget.0.live.store(live.saturating_sub(bytes), Relaxed);
+        }
     }
 }
 
-#[cold]
-fn refusal(full: &Ledger, requested: usize) -> Error {
-    let mut holders = Vec::new();
-    // A reclaimer whose own allocation failed may be holding the lock that `held_bytes` takes.
-    if !RECLAIMING.get() {
-        let describe = |holder: Arc<dyn Reclaim>| (holder.name().to_owned(), holder.held_bytes());
-        holders = with_set(&RECLAIMING, true, || full.reclaimers().map(describe).collect());
-    }
-    let rest = holders.iter().fold(full.live(), |rest, (_, bytes)| rest.saturating_sub(*bytes));
-    if rest > 0 && !holders.is_empty() {
-        holders.push(("the rest of the program".to_owned(), rest));
-    }
-    let (live, limit) = (Some(full.live()), Some(full.limit()));
-    OutOfMemory { requested, live, limit, holders, ..OutOfMemory::default() }.into()
+/// Whether a request is needed, or just welcome.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Manner {
+    Needed,
+    IfFree,
 }
 
 impl fmt::Debug for Budget {
@@ -253,51 +260,39 @@ impl fmt::Debug for Budget {
 }
 
 /// Bytes counted against a [`Budget`] until this is dropped.
-///
-/// ```
-/// let budget = tensorheap::arena::Budget::new(10);
-/// let charge = budget.charge(10)?;
-/// assert_eq!(budget.free_bytes(), 0);
-/// drop(charge);
-/// assert_eq!(budget.free_bytes(), 10);
-/// # Ok::<(), tensorheap::Error>(())
-/// ```
 #[derive(Debug)]
 #[must_use = "dropping a charge releases it"]
 pub struct Charge {
     budget: Budget,
     bytes: usize,
-    levels: usize,
 }
 
 impl Charge {
     /// How much is charged.
-    ///
-    /// ```
-    /// assert_eq!(tensorheap::arena::Budget::new(10).charge(3).unwrap().bytes(), 3);
-    /// ```
     pub fn bytes(&self) -> usize {
         self.bytes
     }
 
     /// The budget that was charged.
-    ///
-    /// ```
-    /// assert_eq!(tensorheap::arena::Budget::new(10).charge(3).unwrap().budget().free_bytes(), 7);
-    /// ```
     pub fn budget(&self) -> &Budget {
         &self.budget
     }
 
-    /// Leaves the bytes counted, until [`Budget::refund`].
-    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
-    pub(crate) fn keep(mut self) {
-        self.bytes = 0;
+    /// Counts `bytes` instead, with no moment at which another thread could take the room.
+    ///
+    /// # Errors
+    /// As for [`Budget::charge`]. The charge is then as it was.
+    pub fn resize(&mut self, bytes: usize) -> Result<()> {
+        let Self { budget, bytes: freed } = &*self;
+        let change = Change { added: bytes, freed: *freed };
+        budget.obtain(bytes, || budget.take(Manner::Needed, |_| change, || ()))?;
+        self.bytes = bytes;
+        Ok(())
     }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        self.budget.release(self.bytes, self.levels);
+        self.budget.release(|_| self.bytes);
     }
 }

@@ -1,13 +1,18 @@
 //! The adaptor that puts a memory under a budget.
 
-use super::ledger::ALL_LEVELS;
-use super::{Budget, inquiry};
-use allocator_api2::alloc::{AllocError, Allocator, Layout};
 use std::ptr::NonNull;
+
+use allocator_api2::alloc::{AllocError, Allocator, Layout};
+
+use super::Budget;
+use super::budget::{Change, Manner};
+use super::inquiry::{Caller, on_behalf_of, with_callers};
+use crate::Result;
 
 /// An allocator, or a device's memory, whose blocks are charged to a [`Budget`].
 ///
-/// It counts the bytes asked for, and returns exactly that length.
+/// It counts the bytes asked for, and returns exactly that length. Where one stands on another, a budget that both are
+/// within counts the block once.
 ///
 /// ```
 /// use tensorheap::TensorHeap;
@@ -26,99 +31,117 @@ pub struct Budgeted<M> {
 
 impl<M> Budgeted<M> {
     /// Puts `inner` under `budget`.
-    ///
-    /// ```
-    /// # use tensorheap::{TensorHeap, allocator_api2::boxed::Box, arena::{Budget, Budgeted}};
-    /// assert!(Box::try_new_in(0u64, Budgeted::new(TensorHeap, Budget::new(7))).is_err());
-    /// ```
     pub fn new(inner: M, budget: Budget) -> Self {
         Self { inner, budget }
     }
 
     /// The budget.
-    ///
-    /// ```
-    /// # use tensorheap::{TensorHeap, arena::{Budget, Budgeted}};
-    /// assert_eq!(Budgeted::new(TensorHeap, Budget::new(7)).budget().free_bytes(), 7);
-    /// ```
     pub fn budget(&self) -> &Budget {
         &self.budget
     }
 
     /// The memory underneath.
-    ///
-    /// ```
-    /// # use tensorheap::{TensorHeap, arena::{Budget, Budgeted}};
-    /// let _: &TensorHeap = Budgeted::new(TensorHeap, Budget::new(7)).inner();
-    /// ```
     pub fn inner(&self) -> &M {
         &self.inner
     }
 
-    /// Charges `added` bytes for a block of `size`, and keeps the charge only if `allocate` succeeds.
+    /// Has `resize` take a block from `old` bytes to `new`, where none means no block. Growth is charged before, and
+    /// shrinking released after; if it fails, the budget is as it was. The outer error is the budget's refusal.
     #[inline]
-    fn charged(
+    pub(crate) fn resize<T, E>(
         &self,
-        added: usize,
-        size: usize,
-        allocate: impl FnOnce() -> Result<NonNull<[u8]>, AllocError>,
-    ) -> Result<NonNull<[u8]>, AllocError> {
-        struct Refund<'a>(&'a Budget, usize);
-        impl Drop for Refund<'_> {
-            fn drop(&mut self) {
-                self.0.release(self.1, ALL_LEVELS);
+        [old, new]: [usize; 2],
+        resize: impl FnOnce() -> Result<T, E>,
+    ) -> Result<Result<T, E>> {
+        with_callers(|callers| {
+            let owed = |budget: &Budget, size: usize| {
+                size - callers.clone().map(|caller| caller.paid(budget, size)).max().unwrap_or(0)
+            };
+            let release =
+                |from, to| self.budget.release(|budget| owed(budget, from).saturating_sub(owed(budget, to)));
+            let mut refund = None;
+            if new > old {
+                let change = |budget: &Budget| Change { added: owed(budget, new), freed: owed(budget, old) };
+                let charged =
+                    self.budget.obtain(new - old, || self.budget.take(Manner::Needed, change, || ()));
+                charged.inspect_err(|error| callers.clone().for_each(|caller| caller.explain(error)))?;
+                refund = Some(OnDrop(|| release(new, old)));
             }
-        }
+            Ok(on_behalf_of(Caller::Adaptor(&self.budget, [old, new]), resize).inspect(|_| {
+                std::mem::forget(refund);
+                match new < old {
+                    true => release(old, new),
+                    false => callers.clone().for_each(|caller| caller.sign(&self.budget, new)),
+                }
+            }))
+        })
+    }
 
-        if !inquiry::answer(&self.budget) {
-            return Err(AllocError);
-        }
-        self.budget.acquire(added, ALL_LEVELS).map_err(|_| AllocError)?;
-        let refund = Refund(&self.budget, added);
-        let block = allocate()?;
-        std::mem::forget(refund);
-        Ok(exactly(block, size))
+    /// Has `free` free a block of `bytes`, and releases them.
+    #[inline]
+    pub(crate) fn free(&self, bytes: usize, free: impl FnOnce()) {
+        _ = self.resize([bytes, 0], || {
+            free();
+            Ok::<_, AllocError>(())
+        });
     }
 }
 
-/// Hides surplus length, or the block could be freed with a larger size than was charged.
-fn exactly(block: NonNull<[u8]>, size: usize) -> NonNull<[u8]> {
-    NonNull::slice_from_raw_parts(block.cast(), size)
+struct OnDrop<F: Fn()>(F);
+
+impl<F: Fn()> Drop for OnDrop<F> {
+    fn drop(&mut self) {
+        self.0();
+    }
+}
+
+type Block = Result<NonNull<[u8]>, AllocError>;
+
+impl<A: Allocator> Budgeted<A> {
+    #[inline]
+    fn resized(&self, sizes: [usize; 2], resize: impl FnOnce() -> Block) -> Block {
+        let block = self.resize(sizes, resize).map_err(|_| AllocError)??;
+        // Surplus length is hidden, or the block could be freed with a larger size than was charged.
+        Ok(NonNull::slice_from_raw_parts(block.cast(), sizes[1]))
+    }
+
+    #[inline]
+    fn new_block(&self, layout: Layout, allocate: impl FnOnce() -> Block) -> Block {
+        if !with_callers(|mut callers| callers.any(|caller| caller.answer_probe(&self.budget))) {
+            return self.resized([0, layout.size()], allocate);
+        }
+        // There may be more to sign below.
+        let unwanted = allocate()?;
+        // SAFETY: just allocated with this layout.
+        unsafe { self.inner.deallocate(unwanted.cast(), layout) };
+        Err(AllocError)
+    }
 }
 
 // SAFETY: every block is the inner allocator's, with the same layout and a length no greater.
 unsafe impl<A: Allocator> Allocator for Budgeted<A> {
     #[inline]
-    fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
-        self.charged(layout.size(), layout.size(), || self.inner.allocate(layout))
+    fn allocate(&self, layout: Layout) -> Block {
+        self.new_block(layout, || self.inner.allocate(layout))
     }
 
     #[inline]
-    fn allocate_zeroed(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
-        self.charged(layout.size(), layout.size(), || self.inner.allocate_zeroed(layout))
+    fn allocate_zeroed(&self, layout: Layout) -> Block {
+        self.new_block(layout, || self.inner.allocate_zeroed(layout))
     }
 
     #[inline]
     unsafe fn deallocate(&self, block: NonNull<u8>, layout: Layout) {
         // SAFETY: the caller's contract.
-        unsafe { self.inner.deallocate(block, layout) };
-        self.budget.release(layout.size(), ALL_LEVELS);
+        self.free(layout.size(), || unsafe { self.inner.deallocate(block, layout) });
     }
 
-    unsafe fn grow(&self, block: NonNull<u8>, old: Layout, new: Layout) -> Result<NonNull<[u8]>, AllocError> {
-        if self.budget.is_too_small_for(new.size()) {
-            return Err(AllocError);
-        }
+    unsafe fn grow(&self, block: NonNull<u8>, old: Layout, new: Layout) -> Block {
         // SAFETY: the caller's contract.
-        self.charged(new.size() - old.size(), new.size(), || unsafe { self.inner.grow(block, old, new) })
+        self.resized([old.size(), new.size()], || unsafe { self.inner.grow(block, old, new) })
     }
 
-    unsafe fn grow_zeroed(
-        &self,
-        block: NonNull<u8>,
-        old: Layout,
-        new: Layout,
-    ) -> Result<NonNull<[u8]>, AllocError> {
+    unsafe fn grow_zeroed(&self, block: NonNull<u8>, old: Layout, new: Layout) -> Block {
         // The inner allocator's own may keep the content of surplus length, which the caller never saw.
         // SAFETY: the caller's contract, and the grown block is as long as the new layout.
         unsafe {
@@ -128,15 +151,8 @@ unsafe impl<A: Allocator> Allocator for Budgeted<A> {
         }
     }
 
-    unsafe fn shrink(
-        &self,
-        block: NonNull<u8>,
-        old: Layout,
-        new: Layout,
-    ) -> Result<NonNull<[u8]>, AllocError> {
+    unsafe fn shrink(&self, block: NonNull<u8>, old: Layout, new: Layout) -> Block {
         // SAFETY: the caller's contract.
-        let block = unsafe { self.inner.shrink(block, old, new) }?;
-        self.budget.release(old.size() - new.size(), ALL_LEVELS);
-        Ok(exactly(block, new.size()))
+        self.resized([old.size(), new.size()], || unsafe { self.inner.shrink(block, old, new) })
     }
 }

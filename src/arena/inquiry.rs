@@ -1,61 +1,130 @@
-//! Questions for the [`Budgeted`](super::Budgeted) adaptors inside an allocator of unknown type.
+//! How a [`Budgeted`](super::Budgeted) learns on whose behalf it is called, whatever allocators stand between.
 //!
-//! `Allocator` has no way to ask, and adaptors nest and hide behind references. So the question is left in a
-//! thread-local while an ordinary allocation travels down the stack. Only accounting depends on the answer,
-//! never memory safety.
+//! `Allocator` has no way to say, so each caller leaves a note in a thread-local while its call travels down the stack.
+//! Only accounting depends on the notes, never memory safety.
 
-use super::Budget;
+use std::cell::Cell;
+use std::ptr::{self, NonNull};
+
 use allocator_api2::alloc::{Allocator, Layout};
-use std::cell::{Cell, RefCell};
-use std::ptr::NonNull;
-use std::thread::LocalKey;
 
-#[derive(Clone, Copy, PartialEq)]
-enum Question {
-    None,
-    WhichBudgets,
-    OnlyIfUncounted,
+use super::{Account, Budget};
+use crate::sync::thread_local;
+use crate::{Error, Result};
+
+#[derive(Clone, Copy)]
+pub(super) enum Caller<'a> {
+    /// Allocates this account's block, and wants it signed, or else to know why not.
+    Owner(&'a Account, &'a Cell<Option<Box<Error>>>),
+    /// Wants the account signed, and no memory that a budget would count.
+    Probe(&'a Account),
+    /// A `Budgeted` that counts the block, which is changing between these sizes.
+    Adaptor(&'a Budget, [usize; 2]),
+}
+
+impl Caller<'_> {
+    /// How much of a block of `size` it has charged to `budget`.
+    #[inline]
+    pub(super) fn paid(self, budget: &Budget, size: usize) -> usize {
+        match self {
+            Self::Adaptor(theirs, sizes) if sizes.contains(&size) && theirs.is_within(budget) => size,
+            Self::Owner(account, _) if size >= account.bytes() => account.adopted_bytes(budget),
+            _ => 0,
+        }
+    }
+
+    /// Tells it that `budget` counts a block of `size`, which is its own if that is large enough.
+    pub(super) fn sign(self, budget: &Budget, size: usize) {
+        if let Self::Owner(account, _) = self
+            && size >= account.bytes()
+        {
+            account.sign(budget);
+        }
+    }
+
+    pub(super) fn explain(self, error: &Error) {
+        if let Self::Owner(_, refusal) = self {
+            refusal.set(Some(Box::new(error.clone())));
+        }
+    }
+
+    /// Signs if it is probing, and returns whether it is.
+    #[inline]
+    pub(super) fn answer_probe(self, budget: &Budget) -> bool {
+        let Self::Probe(account) = self else { return false };
+        account.sign(budget);
+        true
+    }
+}
+
+struct Note<'a> {
+    caller: Caller<'a>,
+    above: *const Note<'static>,
 }
 
 thread_local! {
-    static QUESTION: Cell<Question> = const { Cell::new(Question::None) };
-    static BUDGETS: RefCell<Vec<Budget>> = const { RefCell::new(Vec::new()) };
+    /// Null, or a note in a frame of [`on_behalf_of`] that is still on this thread's stack.
+    static NOTE: Cell<*const Note<'static>> = const { Cell::new(ptr::null()) };
 }
 
-/// Runs `body` with `key` set to `value`, and restores it even on a panic.
-pub(super) fn with_set<T: Copy, R>(key: &'static LocalKey<Cell<T>>, value: T, body: impl FnOnce() -> R) -> R {
-    struct Restore<T: Copy + 'static>(&'static LocalKey<Cell<T>>, T);
-    impl<T: Copy> Drop for Restore<T> {
+/// Runs `body` with `note` as the latest, and restores the one before even on a panic.
+#[inline(always)]
+fn with_note<R>(note: *const Note<'static>, body: impl FnOnce() -> R) -> R {
+    struct Restore(*const Note<'static>);
+    impl Drop for Restore {
+        #[inline(always)]
         fn drop(&mut self) {
-            self.0.set(self.1);
+            NOTE.with(|latest| latest.set(self.0));
         }
     }
-    let _restore = Restore(key, key.replace(value));
+    let _restore = Restore(NOTE.with(|latest| latest.replace(note)));
     body()
 }
 
-/// The budgets that `allocator` charges, found with an allocation of no bytes.
-pub(crate) fn budgets_of(allocator: &impl Allocator) -> Vec<Budget> {
-    let nothing = Layout::new::<()>();
-    if let Ok(block) = with_set(&QUESTION, Question::WhichBudgets, || allocator.allocate(nothing)) {
-        // SAFETY: just allocated with this layout.
-        unsafe { allocator.deallocate(block.cast(), nothing) };
-    }
-    BUDGETS.try_with(RefCell::take).unwrap_or_default()
+#[inline(always)]
+pub(super) fn on_behalf_of<R>(caller: Caller<'_>, body: impl FnOnce() -> R) -> R {
+    let note = Note { caller, above: NOTE.with(Cell::get) };
+    with_note(ptr::from_ref(&note).cast(), body)
 }
 
-/// Allocates from `allocator`, unless that would be charged to a budget.
-pub(crate) fn allocate_uncounted(allocator: &impl Allocator, layout: Layout) -> Option<NonNull<u8>> {
-    with_set(&QUESTION, Question::OnlyIfUncounted, || allocator.allocate(layout)).ok().map(NonNull::cast)
+/// Runs code whose allocations have nothing to do with the one under way.
+pub(super) fn aside<R>(body: impl FnOnce() -> R) -> R {
+    with_note(ptr::null(), body)
 }
 
-/// An adaptor's side: answers for `budget`, and returns whether the allocation may go on.
+/// Shows `body` the callers of the allocation under way, innermost first.
 #[inline]
-pub(super) fn answer(budget: &Budget) -> bool {
-    let question = QUESTION.get();
-    if question == Question::WhichBudgets {
-        // While the thread is being torn down there is no list, and the budget goes unseen.
-        let _ = BUDGETS.try_with(|budgets| budgets.borrow_mut().push(budget.clone()));
+pub(super) fn with_callers<R>(body: impl for<'a> FnOnce(Callers<'a>) -> R) -> R {
+    // SAFETY: the notes' frames are below ours, so they outlive `body`, which cannot keep what they lend it.
+    body(Callers(unsafe { NOTE.with(Cell::get).as_ref() }))
+}
+
+#[derive(Clone)]
+pub(super) struct Callers<'a>(Option<&'a Note<'a>>);
+
+impl<'a> Iterator for Callers<'a> {
+    type Item = Caller<'a>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Caller<'a>> {
+        let note = self.0?;
+        // SAFETY: the note above outlives this one.
+        self.0 = unsafe { note.above.as_ref() };
+        Some(note.caller)
     }
-    question != Question::OnlyIfUncounted
+}
+
+impl Account {
+    /// Runs `allocate`, for this account's block. Each `Budgeted` on its way signs, or explains its refusal.
+    #[inline(always)]
+    pub(crate) fn witness<T>(&self, allocate: impl FnOnce() -> Result<T>) -> Result<T> {
+        let refusal = Cell::new(None);
+        on_behalf_of(Caller::Owner(self, &refusal), allocate)
+            .map_err(|error| refusal.take().map_or(error, |own| *own))
+    }
+
+    /// Allocates from `allocator`, unless that would be charged to budgets. Those sign instead.
+    pub(crate) fn probe(&self, allocator: &impl Allocator, layout: Layout) -> Option<NonNull<u8>> {
+        aside(|| on_behalf_of(Caller::Probe(self), || allocator.allocate(layout))).ok().map(NonNull::cast)
+    }
 }

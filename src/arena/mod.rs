@@ -15,16 +15,20 @@
 //! assert_eq!(budget.stats().live_bytes, 400);
 //! ```
 
+mod account;
 mod aligned;
 mod budget;
 mod budgeted;
-#[cfg_attr(not(feature = "tensor"), allow(dead_code))]
-pub(crate) mod inquiry;
-mod ledger;
+mod claim;
+mod inquiry;
+mod reclaim;
 mod scratch;
 
 pub use aligned::{Aligned, SIMD_ALIGNMENT};
 pub use budget::{Budget, BudgetStats, Charge};
 pub use budgeted::Budgeted;
-pub use ledger::Reclaim;
+pub use reclaim::Reclaim;
 pub use scratch::{Scratch, ScratchStats};
+
+pub(crate) use account::Account;
+pub(crate) use reclaim::Holder;

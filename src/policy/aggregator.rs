@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::{Pool, PoolOptions, Pooled, require_measure};
-use crate::arena::Reclaim;
-use crate::tensor::{DefaultMemory, Element, Float, Memory, Tensor};
+use crate::arena::Holder;
+use crate::tensor::{DType, DefaultMemory, Element, Float, Memory, Tensor};
 use crate::{Error, Result};
 
 /// What an [`Aggregator`] can sum in: `f32` or `f64`. Sealed.
@@ -39,18 +39,10 @@ pub struct Aggregator<A: Accumulator = f32, M: Memory = DefaultMemory> {
     total_weight: f64,
     pool: Pool<M>,
     /// Counts the bytes of `sum`.
-    tally: Arc<Tally>,
+    accumulators: Arc<Accumulators>,
 }
 
 /// An aggregator's figures.
-///
-/// ```
-/// # use tensorheap::{policy::Aggregator, tensor::Tensor};
-/// let mut aggregator = Aggregator::<f64>::new();
-/// aggregator.add(&Tensor::<f32>::zeros(&[4]))?;
-/// assert_eq!((aggregator.stats().count, aggregator.stats().accumulator_bytes), (1, 32));
-/// # Ok::<(), tensorheap::Error>(())
-/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct AggregatorStats {
@@ -64,10 +56,6 @@ pub struct AggregatorStats {
 
 impl<A: Accumulator> Aggregator<A> {
     /// An empty aggregator in the default memory.
-    ///
-    /// ```
-    /// assert!(tensorheap::policy::Aggregator::<f32>::new().sum().is_none());
-    /// ```
     pub fn new() -> Self {
         Self::new_in(DefaultMemory::default())
     }
@@ -81,11 +69,6 @@ impl<A: Accumulator> Default for Aggregator<A> {
 
 impl<A: Accumulator, M: Memory + Clone + Send + Sync + 'static> Aggregator<A, M> {
     /// An empty aggregator in `memory`, such as a device's.
-    ///
-    /// ```
-    /// # use tensorheap::{allocator_api2::alloc::Global, policy::Aggregator};
-    /// let aggregator = Aggregator::<f64, _>::new_in(Global);
-    /// ```
     pub fn new_in(memory: M) -> Self {
         // With no idle bytes this pool only allocates: the memory underneath is what keeps pages warm.
         Self::drawing_on(Pool::with_options_in(PoolOptions::new().max_bytes(0), memory), Arc::default())
@@ -93,23 +76,15 @@ impl<A: Accumulator, M: Memory + Clone + Send + Sync + 'static> Aggregator<A, M>
 }
 
 impl<A: Accumulator, M: Memory + Clone> Aggregator<A, M> {
-    pub(super) fn drawing_on(pool: Pool<M>, tally: Arc<Tally>) -> Self {
-        Self { sum: None, count: 0, total_weight: 0.0, pool, tally }
+    pub(super) fn drawing_on(pool: Pool<M>, accumulators: Arc<Accumulators>) -> Self {
+        Self { sum: None, count: 0, total_weight: 0.0, pool, accumulators }
     }
 
     /// Adds a gradient with weight 1.
     ///
     /// # Errors
-    /// [`Error::Shape`] if its shape is not that of the first; [`Error::InvalidArgument`] if it is on another
+    /// [`Error::Shape`] if its shape is not that of the first; [`Error::WrongDevice`] if it is on another
     /// device; [`Error::OutOfMemory`] for the accumulator. The aggregator is unchanged then.
-    ///
-    /// ```
-    /// # use tensorheap::{policy::Aggregator, tensor::Tensor};
-    /// let mut aggregator = Aggregator::<f32>::new();
-    /// aggregator.add(&Tensor::<f32>::zeros(&[4]))?;
-    /// assert!(aggregator.add(&Tensor::<f32>::zeros(&[5])).is_err());
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     #[doc(alias = "add_gradient")]
     pub fn add<T: Element, N: Memory<Block = M::Block>>(&mut self, gradient: &Tensor<T, N>) -> Result<()> {
         self.add_weighted(gradient, 1.0)
@@ -118,39 +93,20 @@ impl<A: Accumulator, M: Memory + Clone> Aggregator<A, M> {
     /// Adds `weight` times a gradient. With weight 0 it is counted, but its elements are not read.
     ///
     /// # Errors
-    /// As for [`Self::add`]; [`Error::InvalidArgument`] if `weight` is negative, or not finite as an `A`.
-    ///
-    /// ```
-    /// # use tensorheap::{policy::Aggregator, tensor::Tensor};
-    /// let mut aggregator = Aggregator::<f32>::new();
-    /// aggregator.add_weighted(&Tensor::full(&[], 2.0f32), 32.0)?;
-    /// assert_eq!(aggregator.sum(), Some(&Tensor::full(&[], 64.0)));
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
+    /// As for [`Self::add`]; [`Error::InvalidArgument`] if `weight` is negative or not finite, or takes the
+    /// total weight out of 1e-12 to 1e12 for `f32`, or 1e-100 to 1e100 for `f64`, where the sum could not keep the gradients.
     pub fn add_weighted<T: Element, N: Memory<Block = M::Block>>(
         &mut self,
         gradient: &Tensor<T, N>,
         weight: f64,
     ) -> Result<()> {
-        let factor: A = require_measure("weight", weight)?.cast();
-        require_measure("weight", factor.cast())?;
-        self.absorb(gradient, factor, 1, weight)
+        self.absorb(gradient, weight.cast(), 1, weight)
     }
 
     /// Adds all that `other` was given, so that threads or ranks can each sum a part.
     ///
     /// # Errors
     /// As for [`Self::add`].
-    ///
-    /// ```
-    /// # use tensorheap::{policy::Aggregator, tensor::Tensor};
-    /// let (mut whole, mut part) = (Aggregator::<f64>::new(), Aggregator::<f32>::new());
-    /// whole.add(&Tensor::full(&[], 1.0f32))?;
-    /// part.add(&Tensor::full(&[], 2.0f32))?;
-    /// whole.merge(&part)?;
-    /// assert_eq!(whole.mean()?, Some(Tensor::full(&[], 1.5)));
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn merge<B: Accumulator, N: Memory<Block = M::Block>>(
         &mut self,
         other: &Aggregator<B, N>,
@@ -177,7 +133,7 @@ impl<A: Accumulator, M: Memory + Clone> Aggregator<A, M> {
         count: u64,
         total_weight: f64,
     ) -> Result<()> {
-        self.absorb(sum, 1u8.cast(), count, require_measure("weight", total_weight)?)
+        self.absorb(sum, 1u8.cast(), count, total_weight)
     }
 
     fn absorb<T: Element, N: Memory<Block = M::Block>>(
@@ -187,7 +143,16 @@ impl<A: Accumulator, M: Memory + Clone> Aggregator<A, M> {
         count: u64,
         weight: f64,
     ) -> Result<()> {
-        let total_weight = require_measure("total weight", self.total_weight + weight)?;
+        let total_weight = self.total_weight + require_measure("weight", weight)?;
+        // Weights get a third of the exponent's range. Beyond it, ordinary gradients would vanish or overflow in the sum.
+        let most = if A::DTYPE == DType::F32 { 1e12 } else { 1e100 };
+        if total_weight != 0.0 && !(1.0 / most..=most).contains(&total_weight) {
+            let range =
+                format!("a sum in {} needs a total weight from {:e} to {most:e}", A::DTYPE, 1.0 / most);
+            return Err(Error::InvalidArgument(format!(
+                "{range}, found {total_weight:e}: scale the weights"
+            )));
+        }
         let add_to =
             |sum: &mut Pooled<A, M>| if weight > 0.0 { sum.add_scaled(factor, source) } else { Ok(()) };
         match &mut self.sum {
@@ -207,7 +172,7 @@ impl<A: Accumulator, M: Memory + Clone> Aggregator<A, M> {
             None => {
                 let mut sum = self.pool.zeros(source.shape())?;
                 add_to(&mut sum)?;
-                self.tally.0.fetch_add(sum.storage_bytes(), Relaxed);
+                self.accumulators.0.fetch_add(sum.storage_bytes(), Relaxed);
                 self.sum = Some(sum);
             }
         }
@@ -219,11 +184,6 @@ impl<A: Accumulator, M: Memory + Clone> Aggregator<A, M> {
     ///
     /// # Errors
     /// [`Error::OutOfMemory`], or the device's error.
-    ///
-    /// ```
-    /// assert_eq!(tensorheap::policy::Aggregator::<f32>::new().mean()?, None);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     #[doc(alias = "finalize")]
     pub fn mean(&self) -> Result<Option<Tensor<A, M>>> {
         let Some(sum) = self.sum.as_ref().filter(|_| self.total_weight > 0.0) else { return Ok(None) };
@@ -235,14 +195,6 @@ impl<A: Accumulator, M: Memory + Clone> Aggregator<A, M> {
 
 impl<A: Accumulator, M: Memory> Aggregator<A, M> {
     /// The weighted sum so far, with no copy, or `None` before the first gradient.
-    ///
-    /// ```
-    /// # use tensorheap::{policy::Aggregator, tensor::Tensor};
-    /// let mut aggregator = Aggregator::<f32>::new();
-    /// aggregator.add(&Tensor::full(&[2], 7u8))?;
-    /// assert_eq!(aggregator.sum(), Some(&Tensor::full(&[2], 7.0)));
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn sum(&self) -> Option<&Tensor<A, M>> {
         self.sum.as_deref()
     }
@@ -252,38 +204,17 @@ impl<A: Accumulator, M: Memory> Aggregator<A, M> {
     ///
     /// # Errors
     /// The device's error.
-    ///
-    /// ```
-    /// # use tensorheap::{policy::Aggregator, tensor::Tensor};
-    /// let mut aggregator = Aggregator::<f32>::new();
-    /// aggregator.add(&Tensor::from_slice(&[2], &[1.0, f32::NAN]))?;
-    /// assert!(!aggregator.is_finite()?);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn is_finite(&self) -> Result<bool> {
         self.sum().map_or(Ok(true), Tensor::all_finite)
     }
 
     /// Forgets all gradients and their shape, and gives the accumulator back.
-    ///
-    /// ```
-    /// # use tensorheap::{policy::Aggregator, tensor::Tensor};
-    /// let mut aggregator = Aggregator::<f32>::new();
-    /// aggregator.add(&Tensor::<f32>::zeros(&[4]))?;
-    /// aggregator.reset();
-    /// assert!(aggregator.sum().is_none());
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn reset(&mut self) {
-        self.tally.0.fetch_sub(self.stats().accumulator_bytes, Relaxed);
+        self.accumulators.0.fetch_sub(self.stats().accumulator_bytes, Relaxed);
         (self.sum, self.count, self.total_weight) = (None, 0, 0.0);
     }
 
     /// The figures now.
-    ///
-    /// ```
-    /// assert_eq!(tensorheap::policy::Aggregator::<f32>::new().stats().count, 0);
-    /// ```
     #[doc(alias = "get_stats")]
     pub fn stats(&self) -> AggregatorStats {
         let accumulator_bytes = self.sum().map_or(0, |sum| sum.storage_bytes());
@@ -311,22 +242,14 @@ impl<A: Accumulator, M: Memory> fmt::Debug for Aggregator<A, M> {
 
 /// The bytes of a manager's accumulators. It is registered only to be named when memory runs out.
 #[derive(Default)]
-pub(super) struct Tally(AtomicUsize);
+pub(super) struct Accumulators(AtomicUsize);
 
-impl Reclaim for Tally {
+impl Holder for Accumulators {
     fn name(&self) -> &str {
         "gradient aggregation"
     }
 
     fn held_bytes(&self) -> usize {
         self.0.load(Relaxed)
-    }
-
-    fn restore_cost(&self) -> Option<f64> {
-        None
-    }
-
-    fn reclaim(&self, _wanted_bytes: usize) -> usize {
-        0
     }
 }

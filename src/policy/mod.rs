@@ -37,8 +37,7 @@ pub mod dataset;
 mod lazy;
 mod manager;
 mod pool;
-pub(crate) mod remat;
-mod slab;
+mod tally;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -48,7 +47,15 @@ pub use lazy::Lazy;
 pub use manager::{Manager, ManagerStats};
 pub use pool::{Pool, PoolOptions, PoolStats, Pooled};
 
+use crate::arena::Budget;
 use crate::{Error, Result};
+
+/// Drops what a policy has let go of, after its lock. Meanwhile `budgets` refuse nothing that this would make room for.
+fn discard<'a>(lock: impl Sized, garbage: impl Sized, budgets: impl IntoIterator<Item = &'a Budget>) {
+    let _transit = Budget::transit(budgets);
+    drop(lock);
+    drop(garbage);
+}
 
 /// Runs the user's code, and turns its panic into an error.
 fn contain<T>(recipe: impl FnOnce() -> Result<T>) -> Result<T> {

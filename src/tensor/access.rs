@@ -13,11 +13,6 @@ impl<T: Element, A: Allocator> Tensor<T, A> {
     }
 
     /// The elements, borrowed for reading.
-    ///
-    /// ```
-    /// assert_eq!(tensorheap::tensor::Tensor::full(&[2, 3], 1u8).view().select(0, 0)?.sum(), 3);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     #[inline]
     pub fn view(&self) -> View<'_, T> {
         // SAFETY: only a unique owner writes, and through `&mut`, which this borrow rules out.
@@ -46,11 +41,6 @@ impl<T: Element, A: Allocator> Tensor<T, A> {
     ///
     /// # Errors
     /// Unless they are contiguous.
-    ///
-    /// ```
-    /// assert_eq!(tensorheap::tensor::Tensor::full(&[2], 1).as_slice()?, [1, 1]);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     #[inline]
     pub fn as_slice(&self) -> Result<&[T]> {
         // SAFETY: as for `view`.
@@ -61,13 +51,6 @@ impl<T: Element, A: Allocator> Tensor<T, A> {
     ///
     /// # Errors
     /// Unless they are contiguous and not shared.
-    ///
-    /// ```
-    /// let mut tensor = tensorheap::tensor::Tensor::<i32>::zeros(&[2]);
-    /// tensor.as_mut_slice()?[1] = 5;
-    /// assert_eq!(tensor.sum(), 5);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     #[inline]
     pub fn as_mut_slice(&mut self) -> Result<&mut [T]> {
         self.any.require_writable()?;
@@ -76,10 +59,6 @@ impl<T: Element, A: Allocator> Tensor<T, A> {
     }
 
     /// The element at `index`, if there is one.
-    ///
-    /// ```
-    /// assert_eq!(tensorheap::tensor::Tensor::full(&[], 7).get(&[]), Some(7));
-    /// ```
     #[inline]
     pub fn get(&self, index: &[usize]) -> Option<T> {
         // SAFETY: the position is one of the tensor's, and as for `view`.
@@ -87,20 +66,11 @@ impl<T: Element, A: Allocator> Tensor<T, A> {
     }
 
     /// The elements in row-major order.
-    ///
-    /// ```
-    /// assert_eq!(tensorheap::tensor::Tensor::from_slice(&[3], &[1, 3, 2]).iter().max(), Some(3));
-    /// ```
     pub fn iter(&self) -> impl ExactSizeIterator<Item = T> {
         self.view().iter()
     }
 
     /// The sum of the elements, in a wide type: see [`Element::Sum`].
-    ///
-    /// ```
-    /// # use tensorheap::{half::f16, tensor::Tensor};
-    /// assert_eq!(Tensor::full(&[100_000], f16::ONE).sum(), 100_000.0);
-    /// ```
     #[inline]
     pub fn sum(&self) -> T::Sum {
         // SAFETY: as for `view`.

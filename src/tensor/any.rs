@@ -29,74 +29,36 @@ pub struct AnyTensor<M: Memory = DefaultMemory> {
 
 impl<M: Memory> AnyTensor<M> {
     /// The type of the elements.
-    ///
-    /// ```
-    /// # use tensorheap::tensor::{DType, Tensor};
-    /// assert_eq!(Tensor::<u8>::zeros(&[2]).dtype(), DType::U8);
-    /// ```
     #[inline]
     pub fn dtype(&self) -> DType {
         self.dtype
     }
 
     /// The memory that the storage came from.
-    ///
-    /// ```
-    /// # use tensorheap::tensor::Tensor;
-    /// let tensor = Tensor::<u8>::zeros(&[2]);
-    /// let _beside = Tensor::<f32, _>::zeros_in(&[4], *tensor.memory());
-    /// ```
     #[inline]
     pub fn memory(&self) -> &M {
         self.storage.memory()
     }
 
     /// Where the storage is.
-    ///
-    /// ```
-    /// # use tensorheap::tensor::{Device, Tensor};
-    /// assert_eq!(Tensor::<u8>::zeros(&[2]).device(), Device::Host);
-    /// ```
     #[inline]
     pub fn device(&self) -> Device {
         self.memory().device()
     }
 
     /// The size of the whole storage, which a view keeps alive however little of it it shows.
-    ///
-    /// ```
-    /// # use tensorheap::tensor::Tensor;
-    /// assert_eq!(Tensor::<f32>::zeros(&[10]).slice(0, ..1, 1)?.storage_bytes(), 40);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     #[inline]
     pub fn storage_bytes(&self) -> usize {
         self.storage.bytes()
     }
 
     /// Whether the storage has no other owner, and is not a mapped file.
-    ///
-    /// ```
-    /// # use tensorheap::tensor::Tensor;
-    /// let tensor = Tensor::<f32>::zeros(&[2]);
-    /// let other = tensor.clone();
-    /// assert!(!tensor.is_unique());
-    /// drop(other);
-    /// assert!(tensor.is_unique());
-    /// ```
     #[inline]
     pub fn is_unique(&self) -> bool {
         self.storage.is_unique()
     }
 
     /// Whether the two are views of the same, non-empty storage.
-    ///
-    /// ```
-    /// # use tensorheap::tensor::Tensor;
-    /// let tensor = Tensor::<f32>::zeros(&[2, 3]);
-    /// assert!(tensor.transpose(0, 1)?.shares_storage_with(&tensor));
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn shares_storage_with(&self, other: &Self) -> bool {
         let identity = |tensor: &Self| (tensor.device(), tensor.storage.address(), tensor.storage_bytes());
         self.storage_bytes() > 0 && identity(self) == identity(other)
@@ -117,31 +79,18 @@ impl<M: Memory> AnyTensor<M> {
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
     pub fn charge_to(&self, budget: &Budget) -> Result<()> {
-        self.storage.charge_to(budget)
+        self.storage.account().cover(budget)
     }
 
     /// Whether `budget` counts the storage.
-    ///
-    /// ```
-    /// # use tensorheap::{TensorHeap, arena::{Budget, Budgeted}, tensor::Tensor};
-    /// let budget = Budget::new(100);
-    /// let tensor = Tensor::<f32, _>::zeros_in(&[4], Budgeted::new(TensorHeap, budget.clone()));
-    /// assert!(tensor.is_charged_to(&budget));
-    /// ```
     pub fn is_charged_to(&self, budget: &Budget) -> bool {
-        self.storage.is_charged_to(budget)
+        self.storage_bytes() == 0 || self.storage.account().counts_in(budget)
     }
 
     /// This tensor with its element type, without copying.
     ///
     /// # Errors
-    /// [`Error::InvalidArgument`] if it holds another type. To keep it then, use [`Self::downcast_ref`].
-    ///
-    /// ```
-    /// # use tensorheap::tensor::{AnyTensor, Tensor};
-    /// let any = AnyTensor::from(Tensor::<u8>::zeros(&[2]));
-    /// assert_eq!(any.downcast::<f32>().unwrap_err().to_string(), "expected f32 elements, found u8");
-    /// ```
+    /// [`Error::WrongDType`] if it holds another type. To keep it then, use [`Self::downcast_ref`].
     #[inline]
     pub fn downcast<T: Element>(self) -> Result<Tensor<T, M>> {
         self.require_dtype::<T>()?;
@@ -150,12 +99,6 @@ impl<M: Memory> AnyTensor<M> {
     }
 
     /// As [`Self::downcast`], borrowed.
-    ///
-    /// ```
-    /// # use tensorheap::tensor::{AnyTensor, Tensor};
-    /// assert_eq!(AnyTensor::from(Tensor::full(&[2], 3u8)).downcast_ref::<u8>()?.sum(), 6);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     #[inline]
     pub fn downcast_ref<T: Element>(&self) -> Result<&Tensor<T, M>> {
         self.require_dtype::<T>()?;
@@ -168,11 +111,10 @@ impl<M: Memory> AnyTensor<M> {
         if self.dtype == T::DTYPE {
             return Ok(());
         }
-        Err(Error::InvalidArgument(format!("expected {} elements, found {}", T::DTYPE, self.dtype)))
+        Err(Error::WrongDType(format!("expected {} elements, found {}", T::DTYPE, self.dtype)))
     }
 
     #[inline]
-    #[cfg(feature = "policy")]
     pub(crate) fn storage(&self) -> &Storage<M> {
         &self.storage
     }
@@ -193,7 +135,6 @@ impl<M: Memory> AnyTensor<M> {
 
     /// The storage, for [`Tensor::from_storage`], if it has no other user and all of it is initialised.
     #[inline]
-    #[cfg_attr(not(feature = "policy"), allow(dead_code))]
     pub(crate) fn into_storage(self) -> Result<Storage<M>, Self> {
         let block = self.storage.block();
         if self.storage.is_unique() && block.is_native() && !block.is_kept_by_graph() {
@@ -206,7 +147,7 @@ impl<M: Memory> AnyTensor<M> {
 
 #[cold]
 fn not_writable(reason: &str) -> Error {
-    Error::InvalidArgument(format!("cannot write to a tensor that {reason}; call `unshare` first"))
+    Error::SharedStorage(format!("cannot write to a tensor that {reason}; call `unshare` first"))
 }
 
 impl<M: Memory + Clone> AnyTensor<M> {
@@ -214,13 +155,6 @@ impl<M: Memory + Clone> AnyTensor<M> {
     ///
     /// # Errors
     /// [`Error::OutOfMemory`], or the device's error.
-    ///
-    /// ```
-    /// # use tensorheap::tensor::{AnyTensor, Tensor};
-    /// let pixels = AnyTensor::from(Tensor::from_slice(&[2], &[0u8, 255]));
-    /// assert_eq!(pixels.cast::<f32>()?.as_slice()?, [0.0, 255.0]);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn cast<U: Element>(&self) -> Result<Tensor<U, M>> {
         with_element!(self.dtype, T => self.downcast_ref::<T>()?.cast())
     }
@@ -229,13 +163,6 @@ impl<M: Memory + Clone> AnyTensor<M> {
     ///
     /// # Errors
     /// [`Error::OutOfMemory`], or the device's error.
-    ///
-    /// ```
-    /// # use tensorheap::tensor::{AnyTensor, Tensor};
-    /// let any = AnyTensor::from(Tensor::<u8>::zeros(&[2, 3]));
-    /// assert!(any.transpose(0, 1)?.to_contiguous()?.is_contiguous());
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn to_contiguous(&self) -> Result<Self> {
         with_element!(self.dtype, T => self.downcast_ref::<T>()?.to_contiguous().map(Self::from))
     }

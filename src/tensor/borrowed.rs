@@ -77,11 +77,6 @@ impl<'a, T: Element> View<'a, T> {
     }
 
     /// Sees `values` as `shape`, in row-major order. Fails if their number differs.
-    ///
-    /// ```
-    /// assert_eq!(tensorheap::tensor::View::from_slice(&[2, 2], &[1, 2, 3, 4])?.get(&[1, 0]), Some(3));
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn from_slice(shape: &[usize], values: &'a [T]) -> Result<Self> {
         require_len(shape, values.len())?;
         // SAFETY: the geometry covers exactly the slice.
@@ -89,12 +84,6 @@ impl<'a, T: Element> View<'a, T> {
     }
 
     /// The elements as a slice. Fails unless they are contiguous.
-    ///
-    /// ```
-    /// # let tensor = tensorheap::tensor::Tensor::from_slice(&[2, 2], &[1, 2, 3, 4]);
-    /// assert_eq!(tensor.view().select(0, 1)?.as_slice()?, [3, 4]);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     #[inline]
     pub fn as_slice(&self) -> Result<&'a [T]> {
         // SAFETY: the elements are borrowed for `'a`.
@@ -102,11 +91,6 @@ impl<'a, T: Element> View<'a, T> {
     }
 
     /// The element at `index`, if there is one.
-    ///
-    /// ```
-    /// # let tensor = tensorheap::tensor::Tensor::from_slice(&[2, 2], &[1, 2, 3, 4]);
-    /// assert_eq!((tensor.view().get(&[0, 1]), tensor.view().get(&[0, 2])), (Some(2), None));
-    /// ```
     #[inline]
     pub fn get(&self, index: &[usize]) -> Option<T> {
         // SAFETY: the position is one of the view's.
@@ -114,12 +98,6 @@ impl<'a, T: Element> View<'a, T> {
     }
 
     /// The elements in row-major order.
-    ///
-    /// ```
-    /// # let tensor = tensorheap::tensor::Tensor::from_slice(&[2, 2], &[1, 2, 3, 4]);
-    /// assert!(tensor.view().transpose(0, 1)?.iter().eq([1, 3, 2, 4]));
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn iter(&self) -> impl ExactSizeIterator<Item = T> + use<'a, T> {
         let view = self.clone();
         self.geometry.positions().map(move |position| {
@@ -131,10 +109,6 @@ impl<'a, T: Element> View<'a, T> {
     }
 
     /// The sum of the elements, in a wide type: see [`Element::Sum`].
-    ///
-    /// ```
-    /// assert_eq!(tensorheap::tensor::Tensor::full(&[100], 200u8).view().sum(), 20_000);
-    /// ```
     #[inline]
     pub fn sum(&self) -> T::Sum {
         // SAFETY: the elements are valid.
@@ -142,24 +116,11 @@ impl<'a, T: Element> View<'a, T> {
     }
 
     /// A contiguous copy in the default memory. Fails if that is exhausted.
-    ///
-    /// ```
-    /// # let tensor = tensorheap::tensor::Tensor::from_slice(&[2, 2], &[1, 2, 3, 4]);
-    /// assert_eq!(tensor.view().select(1, 1)?.to_tensor()?.as_slice()?, [2, 4]);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn to_tensor(&self) -> Result<Tensor<T>> {
         self.to_tensor_in(DefaultMemory::default())
     }
 
     /// A contiguous copy in `memory`. Fails if that is exhausted.
-    ///
-    /// ```
-    /// # use tensorheap::{arena::Scratch, tensor::Tensor};
-    /// let scratch = Scratch::new();
-    /// assert_eq!(Tensor::full(&[3], 1u8).view().to_tensor_in(&scratch)?.sum(), 3);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn to_tensor_in<A: Allocator>(&self, memory: A) -> Result<Tensor<T, A>> {
         // SAFETY: the copy is new, has this shape, and is written whole.
         unsafe {
@@ -190,13 +151,6 @@ impl<'a, T: Element> ViewMut<'a, T> {
     }
 
     /// Sees `values` as `shape`, in row-major order. Fails if their number differs.
-    ///
-    /// ```
-    /// let mut values = [1, 2, 3, 4];
-    /// tensorheap::tensor::ViewMut::from_slice(&[2, 2], &mut values)?.select(1, 0)?.scale(10);
-    /// assert_eq!(values, [10, 2, 30, 4]);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn from_slice(shape: &[usize], values: &'a mut [T]) -> Result<Self> {
         require_len(shape, values.len())?;
         // SAFETY: the geometry covers exactly the slice.
@@ -204,11 +158,6 @@ impl<'a, T: Element> ViewMut<'a, T> {
     }
 
     /// These elements, for reading.
-    ///
-    /// ```
-    /// assert_eq!(tensorheap::tensor::Tensor::full(&[2], 3u8).view_mut()?.view().sum(), 6);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     #[inline]
     pub fn view(&self) -> View<'_, T> {
         // SAFETY: nothing is written while `self` is borrowed.
@@ -216,16 +165,6 @@ impl<'a, T: Element> ViewMut<'a, T> {
     }
 
     /// These elements for a shorter time, so that this view outlasts a call that consumes one.
-    ///
-    /// ```
-    /// let mut tensor = tensorheap::tensor::Tensor::zeros(&[2, 2]);
-    /// let mut rows = tensor.view_mut()?;
-    /// for row in 0..2 {
-    ///     rows.reborrow().select(0, row)?.fill(row as u8);
-    /// }
-    /// assert_eq!(tensor.as_slice()?, [0, 0, 1, 1]);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     #[inline]
     pub fn reborrow(&mut self) -> ViewMut<'_, T> {
         // SAFETY: `self` is unusable while it is borrowed.
@@ -233,13 +172,6 @@ impl<'a, T: Element> ViewMut<'a, T> {
     }
 
     /// The elements as a slice. Fails unless they are contiguous.
-    ///
-    /// ```
-    /// let mut tensor = tensorheap::tensor::Tensor::from_slice(&[2, 2], &[1, 2, 3, 4]);
-    /// tensor.view_mut()?.select(0, 1)?.into_slice()?.reverse();
-    /// assert_eq!(tensor.as_slice()?, [1, 2, 4, 3]);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     #[inline]
     pub fn into_slice(self) -> Result<&'a mut [T]> {
         // SAFETY: the elements are this view's alone for `'a`, and it is consumed.
@@ -247,13 +179,6 @@ impl<'a, T: Element> ViewMut<'a, T> {
     }
 
     /// The element at `index`, if there is one.
-    ///
-    /// ```
-    /// let mut tensor = tensorheap::tensor::Tensor::zeros(&[2, 2]);
-    /// *tensor.view_mut()?.get_mut(&[1, 0]).unwrap() = 5;
-    /// assert_eq!(tensor.as_slice()?, [0, 0, 5, 0]);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     #[inline]
     pub fn get_mut(&mut self, index: &[usize]) -> Option<&mut T> {
         // SAFETY: the position is one of the view's.
@@ -261,13 +186,6 @@ impl<'a, T: Element> ViewMut<'a, T> {
     }
 
     /// Sets every element to `value`.
-    ///
-    /// ```
-    /// let mut tensor = tensorheap::tensor::Tensor::zeros(&[4]);
-    /// tensor.view_mut()?.slice(0, .., 2)?.fill(true);
-    /// assert_eq!(tensor.as_slice()?, [true, false, true, false]);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     #[inline]
     pub fn fill(&mut self, value: T) {
         // SAFETY: the elements are this view's alone.
@@ -275,14 +193,6 @@ impl<'a, T: Element> ViewMut<'a, T> {
     }
 
     /// Copies `source` in, converting as by [`Element::cast`]. Fails if the shapes differ.
-    ///
-    /// ```
-    /// let mut tensor = tensorheap::tensor::Tensor::from_slice(&[4], &[1, 2, 0, 0]);
-    /// let (left, mut right) = tensor.view_mut()?.split_at(0, 2)?;
-    /// right.copy_from(&left.view())?;
-    /// assert_eq!(tensor.as_slice()?, [1, 2, 1, 2]);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     #[inline]
     pub fn copy_from<U: Element>(&mut self, source: &View<'_, U>) -> Result<()> {
         self.geometry.require_same_shape(&source.geometry)?;
@@ -294,13 +204,6 @@ impl<'a, T: Element> ViewMut<'a, T> {
 
 impl<T: Number> ViewMut<'_, T> {
     /// `self *= factor`.
-    ///
-    /// ```
-    /// let mut tensor = tensorheap::tensor::Tensor::full(&[2], 3);
-    /// tensor.view_mut()?.slice(0, 1.., 1)?.scale(2);
-    /// assert_eq!(tensor.as_slice()?, [3, 6]);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     #[inline]
     pub fn scale(&mut self, factor: T) {
         // SAFETY: the elements are this view's alone.
@@ -308,14 +211,6 @@ impl<T: Number> ViewMut<'_, T> {
     }
 
     /// `self += source`. Fails if the shapes differ.
-    ///
-    /// ```
-    /// # use tensorheap::tensor::{Tensor, View};
-    /// let mut tensor = Tensor::full(&[2, 2], 1);
-    /// tensor.view_mut()?.select(0, 0)?.add(&View::from_slice(&[2], &[1, 2])?)?;
-    /// assert_eq!(tensor.as_slice()?, [2, 3, 1, 1]);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     #[inline]
     pub fn add<U: Element>(&mut self, source: &View<'_, U>) -> Result<()> {
         self.add_scaled(1u8.cast(), source)

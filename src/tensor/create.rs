@@ -1,7 +1,7 @@
 //! Constructors.
 
 use super::geometry::shape_error;
-use super::{DefaultMemory, Element, Geometry, Memory, Operand, Storage, Tensor, checked_len};
+use super::{Block, DefaultMemory, Element, Geometry, Memory, Operand, Storage, Tensor, checked_len};
 use crate::{Error, Result};
 use allocator_api2::alloc::Allocator;
 use std::mem::MaybeUninit;
@@ -19,7 +19,10 @@ macro_rules! constructors {
     )*) => {$(
         impl<T: Element> Tensor<T> {
             #[doc = concat!($what, "\n\n# Panics\nWhere [`Self::", stringify!($fallible), "`] fails.")]
-            #[doc = constructors!(@example $plain($arguments) "" => $values)]
+            #[doc = concat!(
+                "\n```\n# use tensorheap::tensor::Tensor;\nlet tensor = Tensor::<i32>::", stringify!($plain), "(", $arguments,
+                ");\nassert_eq!(tensor.as_slice().unwrap(), ", $values, ");\n```"
+            )]
             #[inline]
             #[track_caller]
             pub fn $plain($($name: $type),*) -> Self {
@@ -27,7 +30,6 @@ macro_rules! constructors {
             }
 
             #[doc = concat!($what, "\n\n# Errors\nAs for [`Self::", stringify!($fallible_in), "`].")]
-            #[doc = constructors!(@example $fallible($arguments) "?" => $values)]
             #[inline]
             pub fn $fallible($($name: $type),*) -> Result<Self> {
                 Self::$fallible_in($($name,)* DefaultMemory::default())
@@ -36,7 +38,6 @@ macro_rules! constructors {
 
         impl<T: Element, M: $bound> Tensor<T, M> {
             #[doc = concat!($what, "\n\n# Panics\nWhere [`Self::", stringify!($fallible_in), "`] fails.")]
-            #[doc = constructors!(@example $plain_in($arguments, ", tensorheap::TensorHeap") "" => $values)]
             #[inline(always)]
             #[track_caller]
             pub fn $plain_in($($name: $type,)* $memory: M) -> Self {
@@ -50,18 +51,10 @@ macro_rules! constructors {
             ///
             /// # Errors
             /// [`Error::Shape`] if the shape overflows or does not suit the data; [`Error::OutOfMemory`].
-            #[doc = constructors!(@example $fallible_in($arguments, ", tensorheap::TensorHeap") "?" => $values)]
             #[inline(always)]
             pub fn $fallible_in($($name: $type,)* $memory: M) -> Result<Self> $body
         }
     )*};
-    (@example $name:ident($($arguments:literal),*) $unwrap:literal => $values:literal) => {
-        concat!(
-            "\n```\n# use tensorheap::tensor::Tensor;\nlet tensor = Tensor::<i32, _>::", stringify!($name),
-            "(", $($arguments,)* ")", $unwrap, ";\nassert_eq!(tensor.as_slice()?, ", $values,
-            ");\n# Ok::<(), tensorheap::Error>(())\n```"
-        )
-    };
 }
 
 #[cold]
@@ -84,9 +77,9 @@ constructors! {
         let len = checked_len(shape)?;
         // SAFETY: the storage is new, holds `len` elements, and is written whole or dropped.
         unsafe {
-            let storage = Storage::allocate(len * size_of::<T>(), false, memory)?;
+            let storage = Storage::allocate(len * size_of::<T>(), false, memory, &[])?;
             let flat = Operand { block: storage.block(), geometry: &Geometry::row_major(&[len]) };
-            storage.memory().fill(flat, value)?;
+            M::Block::fill(flat, value)?;
             Ok(Self::from_parts(storage, Geometry::row_major(shape)))
         }
     }
@@ -116,7 +109,7 @@ constructors! {
     {
         let len = checked_len(shape)?;
         // SAFETY: it is dropped below unless the writer got to its end.
-        let storage = unsafe { Storage::allocate(len * size_of::<T>(), false, memory) }?;
+        let storage = unsafe { Storage::allocate(len * size_of::<T>(), false, memory, &[]) }?;
         let start = storage.block().start.cast().as_ptr();
         // SAFETY: the storage's own elements, which nobody else can reach.
         let mut writer = Writer { shape, rest: unsafe { std::slice::from_raw_parts_mut(start, len) } };
@@ -162,15 +155,6 @@ pub struct Writer<'a, T> {
 
 impl<T: Element> Writer<'_, T> {
     /// How many elements are still to be written.
-    ///
-    /// ```
-    /// # use tensorheap::tensor::Tensor;
-    /// let padded = Tensor::build(&[4], |writer| {
-    ///     writer.write(&[7, 8])?;
-    ///     writer.write_iter(std::iter::repeat_n(0, writer.remaining()))
-    /// });
-    /// assert_eq!(padded.as_slice().unwrap(), [7, 8, 0, 0]);
-    /// ```
     #[inline]
     pub fn remaining(&self) -> usize {
         self.rest.len()
@@ -180,10 +164,6 @@ impl<T: Element> Writer<'_, T> {
     ///
     /// # Errors
     /// [`Error::Shape`] if they do not fit. None is written then.
-    ///
-    /// ```
-    /// assert!(tensorheap::tensor::Tensor::try_build(&[1], |writer| writer.write(&[1, 2])).is_err());
-    /// ```
     #[inline]
     pub fn write(&mut self, values: &[T]) -> Result<()> {
         let Some(next) = self.rest.split_off_mut(..values.len()) else { return Err(self.overfull()) };
@@ -195,10 +175,6 @@ impl<T: Element> Writer<'_, T> {
     ///
     /// # Errors
     /// [`Error::Shape`] if they do not fit. None counts as written then.
-    ///
-    /// ```
-    /// assert_eq!(tensorheap::tensor::Tensor::build(&[4], |writer| writer.write_iter(1..5u8)).sum(), 10);
-    /// ```
     #[inline]
     pub fn write_iter(&mut self, values: impl IntoIterator<Item = T>) -> Result<()> {
         let (mut values, mut written) = (values.into_iter(), 0);

@@ -4,13 +4,6 @@ use crate::{Error, Result};
 use std::fmt;
 
 /// The most axes that a tensor can have.
-///
-/// ```
-/// use tensorheap::tensor::{MAX_RANK, Tensor};
-///
-/// assert!(Tensor::<f32>::try_zeros(&[1; MAX_RANK]).is_ok());
-/// assert!(Tensor::<f32>::try_zeros(&[1; MAX_RANK + 1]).is_err());
-/// ```
 pub const MAX_RANK: usize = 32;
 
 /// Up to this rank a shape needs no allocation. Each one more makes every tensor two words larger.

@@ -3,7 +3,7 @@
 use super::memory::{Backend, Block, Operand};
 use super::walk::Strided;
 use super::{Device, Element, Number, kernels};
-use crate::arena::{Budget, SIMD_ALIGNMENT, inquiry};
+use crate::arena::{Account, Budget, SIMD_ALIGNMENT};
 use crate::{Error, OutOfMemory, Result};
 use allocator_api2::alloc::{Allocator, Layout};
 use std::num::NonZero;
@@ -21,7 +21,8 @@ unsafe impl Send for HostBlock {}
 // SAFETY: as above.
 unsafe impl Sync for HostBlock {}
 
-impl Block for HostBlock {
+// SAFETY: the kernels write all of their target and nothing else.
+unsafe impl Block for HostBlock {
     #[inline]
     fn bytes(&self) -> usize {
         self.layout.size()
@@ -36,6 +37,52 @@ impl Block for HostBlock {
     fn is_native(&self) -> bool {
         self.layout.align() == SIMD_ALIGNMENT
     }
+
+    #[inline]
+    unsafe fn fill<T: Element>(target: Operand<'_, Self>, value: T) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { kernels::fill(target.strided(), value) };
+        Ok(())
+    }
+
+    #[inline]
+    unsafe fn convert<T: Element, U: Element>(
+        target: Operand<'_, Self>,
+        source: Operand<'_, Self>,
+    ) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { kernels::convert::<T, U>(target.strided(), source.strided()) };
+        Ok(())
+    }
+
+    #[inline]
+    unsafe fn scale<T: Number>(target: Operand<'_, Self>, factor: T) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { kernels::scale(target.strided(), factor) };
+        Ok(())
+    }
+
+    unsafe fn divide<T: Number>(target: Operand<'_, Self>, divisor: f64) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { kernels::divide::<T>(target.strided(), divisor) };
+        Ok(())
+    }
+
+    unsafe fn all_finite<T: Element>(source: Operand<'_, Self>) -> Result<bool> {
+        // SAFETY: the caller's contract.
+        Ok(unsafe { kernels::all_finite::<T>(source.strided()) })
+    }
+
+    #[inline]
+    unsafe fn add_scaled<T: Number, U: Element>(
+        target: Operand<'_, Self>,
+        factor: T,
+        source: Operand<'_, Self>,
+    ) -> Result<()> {
+        // SAFETY: the caller's contract.
+        unsafe { kernels::add_scaled::<T, U>(target.strided(), factor, source.strided()) };
+        Ok(())
+    }
 }
 
 impl<'a> Operand<'a, HostBlock> {
@@ -45,15 +92,13 @@ impl<'a> Operand<'a, HostBlock> {
     }
 }
 
-/// `AllocError` says nothing, so look for a budget that can explain it.
 #[cold]
-fn refusal(allocator: &impl Allocator, requested: usize) -> Error {
-    let shortage = inquiry::budgets_of(allocator).iter().find_map(|budget| budget.shortage(requested));
-    shortage.unwrap_or_else(|| OutOfMemory { requested, ..OutOfMemory::default() }.into())
+fn refusal(requested: usize) -> Error {
+    OutOfMemory { requested, ..OutOfMemory::default() }.into()
 }
 
 // SAFETY: blocks are the allocator's, asked for at 64 bytes, and a clone of an `Allocator` is the same
-// allocator. The kernels write all of their target and nothing else.
+// allocator.
 unsafe impl<A: Allocator> Backend for A {
     type Block = HostBlock;
 
@@ -64,13 +109,13 @@ unsafe impl<A: Allocator> Backend for A {
 
     #[inline(always)]
     fn allocate_block(&self, bytes: usize, zeroed: bool) -> Result<HostBlock> {
-        let layout = Layout::from_size_align(bytes, SIMD_ALIGNMENT).map_err(|_| refusal(self, bytes))?;
+        let layout = Layout::from_size_align(bytes, SIMD_ALIGNMENT).map_err(|_| refusal(bytes))?;
         if bytes == 0 {
             let start = NonNull::without_provenance(const { NonZero::new(SIMD_ALIGNMENT).unwrap() });
             return Ok(HostBlock { start, layout });
         }
         let block = if zeroed { self.allocate_zeroed(layout) } else { self.allocate(layout) };
-        Ok(HostBlock { start: block.map_err(|_| refusal(self, bytes))?.cast(), layout })
+        Ok(HostBlock { start: block.map_err(|_| refusal(bytes))?.cast(), layout })
     }
 
     #[inline]
@@ -81,8 +126,8 @@ unsafe impl<A: Allocator> Backend for A {
         }
     }
 
-    fn allocate_header(&self, layout: Layout) -> Option<NonNull<u8>> {
-        inquiry::allocate_uncounted(self, layout)
+    fn probe(&self, layout: Layout, account: &Account) -> Option<NonNull<u8>> {
+        account.probe(self, layout)
     }
 
     unsafe fn release_header(&self, header: NonNull<u8>, layout: Layout) {
@@ -90,55 +135,8 @@ unsafe impl<A: Allocator> Backend for A {
         unsafe { self.deallocate(header, layout) }
     }
 
-    fn budgets(&self) -> Vec<Budget> {
-        inquiry::budgets_of(self)
-    }
-
-    #[inline]
-    unsafe fn fill<T: Element>(&self, target: Operand<'_, HostBlock>, value: T) -> Result<()> {
-        // SAFETY: the caller's contract.
-        unsafe { kernels::fill(target.strided(), value) };
-        Ok(())
-    }
-
-    #[inline]
-    unsafe fn convert<T: Element, U: Element>(
-        &self,
-        target: Operand<'_, HostBlock>,
-        source: Operand<'_, HostBlock>,
-    ) -> Result<()> {
-        // SAFETY: the caller's contract.
-        unsafe { kernels::convert::<T, U>(target.strided(), source.strided()) };
-        Ok(())
-    }
-
-    #[inline]
-    unsafe fn scale<T: Number>(&self, target: Operand<'_, HostBlock>, factor: T) -> Result<()> {
-        // SAFETY: the caller's contract.
-        unsafe { kernels::scale(target.strided(), factor) };
-        Ok(())
-    }
-
-    unsafe fn divide<T: Number>(&self, target: Operand<'_, HostBlock>, divisor: f64) -> Result<()> {
-        // SAFETY: the caller's contract.
-        unsafe { kernels::divide::<T>(target.strided(), divisor) };
-        Ok(())
-    }
-
-    unsafe fn all_finite<T: Element>(&self, source: Operand<'_, HostBlock>) -> Result<bool> {
-        // SAFETY: the caller's contract.
-        Ok(unsafe { kernels::all_finite::<T>(source.strided()) })
-    }
-
-    #[inline]
-    unsafe fn add_scaled<T: Number, U: Element>(
-        &self,
-        target: Operand<'_, HostBlock>,
-        factor: T,
-        source: Operand<'_, HostBlock>,
-    ) -> Result<()> {
-        // SAFETY: the caller's contract.
-        unsafe { kernels::add_scaled::<T, U>(target.strided(), factor, source.strided()) };
-        Ok(())
+    /// Allocators cannot be compared, but one with no state beside its budgets is the same wherever it is made.
+    fn is_same(&self, _: &Self, budgets: usize) -> bool {
+        size_of::<A>() == budgets * size_of::<Budget>()
     }
 }

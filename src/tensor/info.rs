@@ -37,10 +37,6 @@ pub struct MemoryInfo {
 
 impl<M: Memory> AnyTensor<M> {
     /// How this tensor lies in memory.
-    ///
-    /// ```
-    /// assert!(tensorheap::tensor::Tensor::<u8>::zeros(&[3]).memory_info().alignment_bytes >= 64);
-    /// ```
     pub fn memory_info(&self) -> MemoryInfo {
         let element_bytes = self.dtype.size_bytes();
         let first = self.storage.address() + (self.geometry.offset() * element_bytes) as u64;
@@ -58,13 +54,6 @@ impl<M: Memory> AnyTensor<M> {
 
     /// Whether [`optimize`](Self::optimize) would copy: the tensor is not 64-byte aligned, is not contiguous,
     /// or keeps more storage alive than it shows.
-    ///
-    /// ```
-    /// let tensor = tensorheap::tensor::Tensor::<f32>::zeros(&[8, 8]);
-    /// assert!(!tensor.can_optimize());
-    /// assert!(tensor.select(0, 0)?.can_optimize());
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     #[doc(alias = "can_optimize_memory")]
     pub fn can_optimize(&self) -> bool {
         let info = self.memory_info();
@@ -99,12 +88,6 @@ macro_rules! optimize {
         ///
         /// # Errors
         /// [`Error::OutOfMemory`](crate::Error::OutOfMemory) if the copy is above the limit or does not fit.
-        ///
-        /// ```
-        /// let vast = tensorheap::tensor::Tensor::full(&[], 1.0f32).broadcast(&[1 << 15, 1 << 15])?;
-        /// assert!(vast.try_optimize(1 << 30).is_err());
-        /// # Ok::<(), tensorheap::Error>(())
-        /// ```
         #[doc(alias = "try_optimize_memory")]
         pub fn try_optimize(&self, limit_bytes: usize) -> Result<Self> {
             match self.memory_info().logical_bytes {

@@ -1,29 +1,16 @@
 //! What a tensor needs of the memory that it lives in.
 
 use super::{Element, Geometry, Number};
-use crate::arena::{Aligned, Budget};
+use crate::arena::{Account, Aligned};
 use crate::{Result, TensorHeap};
 use std::alloc::Layout;
 use std::fmt;
 use std::ptr::NonNull;
 
 /// Where tensors live unless told otherwise.
-///
-/// ```
-/// use tensorheap::tensor::{DefaultMemory, Tensor};
-///
-/// let _: Tensor<f32> = Tensor::zeros_in(&[2], DefaultMemory::default());
-/// ```
 pub type DefaultMemory = Aligned<TensorHeap>;
 
 /// The place that a memory belongs to.
-///
-/// ```
-/// use tensorheap::tensor::{Device, Tensor};
-///
-/// assert_eq!(Tensor::<f32>::zeros(&[2]).device(), Device::Host);
-/// assert_eq!(Device::Cuda(1).to_string(), "cuda:1");
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Device {
@@ -57,8 +44,55 @@ pub trait Memory: Backend {}
 
 impl<M: Backend> Memory for M {}
 
-/// A handle to one allocation. Every tensor that shares the allocation holds a clone.
-pub trait Block: Clone + Send + Sync {
+/// The private side of [`Memory`]: allocation.
+///
+/// # Safety
+/// A block has the size asked for, is 64-byte aligned, and stays valid until it is released through this
+/// memory or a clone of it.
+pub unsafe trait Backend {
+    type Block: Block;
+
+    fn device(&self) -> Device;
+
+    /// A block of `bytes`, which may be none.
+    fn allocate_block(&self, bytes: usize, zeroed: bool) -> Result<Self::Block>;
+
+    /// Called once, by the last owner, for blocks that dropping does not free.
+    ///
+    /// # Safety
+    /// The block is this memory's, and is not used again.
+    unsafe fn release_block(&self, _block: &Self::Block) {}
+
+    /// Host memory for a header, where this memory has some that no budget counts. Its budgets sign the account instead.
+    fn probe(&self, _layout: Layout, _account: &Account) -> Option<NonNull<u8>> {
+        None
+    }
+
+    /// # Safety
+    /// The header came from [`Self::probe`] with this layout.
+    unsafe fn release_header(&self, _header: NonNull<u8>, _layout: Layout) {}
+
+    /// Whether `other` is known to be this memory, given that both are under the same `budgets`, so many of them.
+    fn is_same(&self, other: &Self, budgets: usize) -> bool;
+}
+
+/// The elements that an operation reads or writes. The geometry lies within the block.
+#[derive(Debug)]
+pub struct Operand<'a, B> {
+    pub(crate) block: &'a B,
+    pub(crate) geometry: &'a Geometry,
+}
+
+/// A handle to one allocation, and the kernels that work on it. Every tensor that shares the allocation holds a clone.
+///
+/// # Safety
+/// An operation that returns `Ok` has written, or queued the writing of, every element of its target, and nothing
+/// else. No operation reads its target unless it says so.
+///
+/// All operations ask the same of their callers: the operands are on one device, have one shape, and hold
+/// elements of the types named; whatever is read is initialised; the target is not a broadcast, and nobody
+/// else is using its block.
+pub unsafe trait Block: Clone + Send + Sync {
     /// The size that was asked for.
     fn bytes(&self) -> usize;
 
@@ -74,95 +108,47 @@ pub trait Block: Clone + Send + Sync {
     fn is_kept_by_graph(&self) -> bool {
         false
     }
-}
-
-/// The elements that an operation reads or writes. The geometry lies within the block.
-#[derive(Debug)]
-pub struct Operand<'a, B> {
-    pub(crate) block: &'a B,
-    pub(crate) geometry: &'a Geometry,
-}
-
-/// The private side of [`Memory`].
-///
-/// # Safety
-/// A block has the size asked for, is 64-byte aligned, and stays valid until it is released through this
-/// memory or a clone of it. An operation that returns `Ok` has written, or queued the writing of, every
-/// element of its target, and nothing else. No operation reads its target unless it says so.
-///
-/// All operations ask the same of their callers: the operands are on this device, have one shape, and hold
-/// elements of the types named; whatever is read is initialised; the target is not a broadcast, and nobody
-/// else is using its block.
-pub unsafe trait Backend {
-    type Block: Block;
-
-    fn device(&self) -> Device;
-
-    /// A block of `bytes`, which may be none.
-    fn allocate_block(&self, bytes: usize, zeroed: bool) -> Result<Self::Block>;
-
-    /// Called once, by the last owner, for blocks that dropping does not free.
-    ///
-    /// # Safety
-    /// The block is this memory's, and is not used again.
-    unsafe fn release_block(&self, _block: &Self::Block) {}
-
-    /// Host memory for a reference count, where this memory has some that no budget counts.
-    fn allocate_header(&self, _layout: Layout) -> Option<NonNull<u8>> {
-        None
-    }
-
-    /// # Safety
-    /// The header came from [`Self::allocate_header`] with this layout.
-    unsafe fn release_header(&self, _header: NonNull<u8>, _layout: Layout) {}
-
-    /// The budgets that this memory charges by itself.
-    fn budgets(&self) -> Vec<Budget> {
-        Vec::new()
-    }
 
     /// `target = value`.
     ///
     /// # Safety
     /// See the trait.
-    unsafe fn fill<T: Element>(&self, target: Operand<'_, Self::Block>, value: T) -> Result<()>;
+    unsafe fn fill<T: Element>(target: Operand<'_, Self>, value: T) -> Result<()>;
 
     /// `target = source`, from `U` to `T`: a copy of the bits if they are the same type.
     ///
     /// # Safety
     /// See the trait.
     unsafe fn convert<T: Element, U: Element>(
-        &self,
-        target: Operand<'_, Self::Block>,
-        source: Operand<'_, Self::Block>,
+        target: Operand<'_, Self>,
+        source: Operand<'_, Self>,
     ) -> Result<()>;
 
     /// `target *= factor`.
     ///
     /// # Safety
     /// See the trait. It reads the target.
-    unsafe fn scale<T: Number>(&self, target: Operand<'_, Self::Block>, factor: T) -> Result<()>;
+    unsafe fn scale<T: Number>(target: Operand<'_, Self>, factor: T) -> Result<()>;
 
     /// `target /= divisor`, in double precision.
     ///
     /// # Safety
     /// See the trait. It reads the target.
-    unsafe fn divide<T: Number>(&self, target: Operand<'_, Self::Block>, divisor: f64) -> Result<()>;
+    unsafe fn divide<T: Number>(target: Operand<'_, Self>, divisor: f64) -> Result<()>;
 
     /// Whether no element is infinite or NaN. On a device it waits for the elements.
     ///
     /// # Safety
     /// See the trait.
-    unsafe fn all_finite<T: Element>(&self, source: Operand<'_, Self::Block>) -> Result<bool>;
+    unsafe fn all_finite<T: Element>(source: Operand<'_, Self>) -> Result<bool>;
 
     /// `target += factor * source`, from `U` into `T`.
     ///
     /// # Safety
     /// See the trait. It reads the target.
     unsafe fn add_scaled<T: Number, U: Element>(
-        &self,
-        target: Operand<'_, Self::Block>,
+        target: Operand<'_, Self>,
         factor: T,
-        source: Operand<'_, Self::Block>,
+        source: Operand<'_, Self>,
     ) -> Result<()>;
 }

@@ -58,4 +58,4 @@ pub use device::DeviceMemory;
 pub(crate) use create::require_len;
 pub(crate) use geometry::{Geometry, checked_len};
 pub(crate) use memory::{Backend, Block, Operand};
-pub(crate) use storage::Storage;
+pub(crate) use storage::{STORAGE_OVERHEAD, Storage};

@@ -2,14 +2,14 @@
 
 use super::Memory;
 use super::memory::Block;
-use crate::arena::{Budget, Charge};
+use crate::arena::{Account, Budget, SIMD_ALIGNMENT};
 use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use crate::sync::atomic::{AtomicPtr, AtomicUsize, fence};
-use crate::sync::{Arc, Mutex, lock};
 use crate::{Result, TensorHeap};
 use allocator_api2::alloc::{Allocator, Layout, handle_alloc_error};
 use smallvec::SmallVec;
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 
 /// What keeps memory alive that is not ours to write or free, such as a mapped file.
 pub(crate) type Lender = Arc<dyn Send + Sync>;
@@ -29,14 +29,27 @@ pub(crate) struct Storage<M: Memory> {
 /// What the owners of a block share.
 struct Header {
     owners: AtomicUsize,
-    /// For the budgets that adopted the block. They end when it is freed, whoever holds it by then.
-    charges: Mutex<SmallVec<[Charge; 1]>>,
+    marks: Marks,
+    /// Its adoptions end when the block is freed, whoever holds it by then.
+    account: Account,
     lender: Option<Lender>,
     /// Whether this lives in the block's memory, as it must for scratch, rather than on the heap.
     in_memory: bool,
 }
 
+/// For those who keep storage on the program's behalf.
+#[derive(Default)]
+pub(crate) struct Marks {
+    /// How many of the owners they are.
+    pub(crate) keepers: AtomicUsize,
+    /// The number of the one that allocated it, or zero.
+    pub(crate) origin: AtomicUsize,
+}
+
 const HEADER: Layout = Layout::new::<Header>();
+
+/// What sharing or counting a block costs, and what aligning it may.
+pub(crate) const STORAGE_OVERHEAD: usize = HEADER.size() + SIMD_ALIGNMENT;
 
 impl<M: Memory> Storage<M> {
     /// # Safety
@@ -46,35 +59,51 @@ impl<M: Memory> Storage<M> {
         Self { block, header: AtomicPtr::new(ptr::null_mut()), memory }
     }
 
-    /// Storage that is only read, and never released.
+    /// Storage that is only read, and never released. It counts as the block's bytes, so `lender` must hold no other
+    /// memory: the rest of a mapped file is the kernel's to drop.
     ///
     /// # Safety
     /// The block is valid and unchanged while `lender` lives.
-    #[cfg(feature = "files")]
     pub(super) unsafe fn lent(block: M::Block, memory: M, lender: Lender) -> Self {
-        Self { block, header: AtomicPtr::new(Self::new_header(&memory, Some(lender)).as_ptr()), memory }
+        let header = Header::on_heap(Account::new(block.bytes()), Some(lender));
+        Self { block, header: AtomicPtr::new(header.as_ptr()), memory }
     }
 
+    /// It is charged to `budgets` before it is allocated, and until it is freed.
+    ///
     /// # Safety
     /// Unless it is `zeroed`, all of it is written before anything else is done with it but dropping it.
     #[inline(always)]
-    pub(crate) unsafe fn allocate(bytes: usize, zeroed: bool, memory: M) -> Result<Self> {
-        let block = memory.allocate_block(bytes, zeroed)?;
-        // SAFETY: just allocated.
-        Ok(unsafe { Self::from_block(block, memory) })
+    pub(crate) unsafe fn allocate(bytes: usize, zeroed: bool, memory: M, budgets: &[Budget]) -> Result<Self> {
+        let mut account = Account::new(bytes);
+        budgets.iter().try_for_each(|budget| account.cover(budget))?;
+        let block = account.witness(|| memory.allocate_block(bytes, zeroed))?;
+        let header = if account.settle() { Header::on_heap(account, None).as_ptr() } else { ptr::null_mut() };
+        Ok(Self { block, header: AtomicPtr::new(header), memory })
     }
 
-    /// Zeroed storage. It is charged to `budget` before it is allocated, and until it is freed.
-    #[cfg_attr(not(feature = "policy"), allow(dead_code))]
-    pub(crate) fn zeroed(bytes: usize, memory: M, budget: Option<&Budget>) -> Result<Self> {
-        let charge = budget.map(|budget| budget.charge_levels(bytes, uncounted(budget, &memory.budgets())));
-        let charge = charge.transpose()?;
+    /// Zeroed storage, as from [`Self::allocate`].
+    pub(crate) fn zeroed(bytes: usize, memory: M, budgets: &[Budget]) -> Result<Self> {
         // SAFETY: it is zeroed.
-        let storage = unsafe { Self::allocate(bytes, true, memory) }?;
-        if let Some(charge) = charge {
-            lock(&storage.header_or_new().charges).push(charge);
-        }
-        Ok(storage)
+        unsafe { Self::allocate(bytes, true, memory, budgets) }
+    }
+
+    /// The budgets that `memory` charges, as far as a small request shows.
+    pub(crate) fn budgets_of(memory: &M) -> SmallVec<[Budget; 1]> {
+        let account = Account::new(0);
+        // SAFETY: just allocated with this layout.
+        memory.probe(HEADER, &account).inspect(|&place| unsafe { memory.release_header(place, HEADER) });
+        account.signers()
+    }
+
+    #[inline]
+    pub(crate) fn account(&self) -> &Account {
+        &self.header_or_new().account
+    }
+
+    #[inline]
+    pub(crate) fn marks(&self) -> &Marks {
+        &self.header_or_new().marks
     }
 
     #[inline]
@@ -100,7 +129,6 @@ impl<M: Memory> Storage<M> {
     }
 
     /// How many handles share the block.
-    #[cfg(feature = "policy")]
     pub(crate) fn owners(&self) -> usize {
         self.header().map_or(1, |header| header.owners.load(Acquire))
     }
@@ -113,7 +141,6 @@ impl<M: Memory> Storage<M> {
 
     /// The same for all of one block's [owners](Self::owners), and different for any other live, non-empty
     /// block, even one that was lent the same bytes.
-    #[cfg(feature = "policy")]
     pub(crate) fn identity(&self) -> u64 {
         match self.header() {
             Some(header @ Header { lender: Some(_), .. }) => ptr::from_ref(header).addr() as u64,
@@ -145,7 +172,17 @@ impl<M: Memory> Storage<M> {
     }
 
     fn publish_header(&self) -> &Header {
-        let ours = Self::new_header(&self.memory, None);
+        // Budgets signed for a native block as it was allocated, if there are any. For a vector's, they sign now.
+        let (account, unheard) = (Account::new(self.bytes()), Account::new(0));
+        let own = self.memory.probe(HEADER, if self.block.is_native() { &unheard } else { &account });
+        let ours = match own.map(NonNull::cast) {
+            Some(place) => {
+                // SAFETY: just allocated for a header.
+                unsafe { place.write(Header::new(account, None, true)) };
+                place
+            }
+            None => Header::on_heap(account, None),
+        };
         match self.header.compare_exchange(ptr::null_mut(), ours.as_ptr(), AcqRel, Acquire) {
             // SAFETY: it now lives as long as any owner.
             Ok(_) => unsafe { ours.as_ref() },
@@ -155,18 +192,6 @@ impl<M: Memory> Storage<M> {
                 &*theirs
             },
         }
-    }
-
-    fn new_header(memory: &M, lender: Option<Lender>) -> NonNull<Header> {
-        let own = memory.allocate_header(HEADER);
-        let on_heap = || TensorHeap.allocate(HEADER).unwrap_or_else(|_| handle_alloc_error(HEADER)).cast();
-        let place = own.unwrap_or_else(on_heap).cast();
-        let owners = AtomicUsize::new(1);
-        // SAFETY: just allocated for a header.
-        unsafe {
-            place.write(Header { owners, charges: Mutex::default(), lender, in_memory: own.is_some() })
-        };
-        place
     }
 
     /// # Safety
@@ -200,56 +225,16 @@ impl<M: Memory> Storage<M> {
     }
 }
 
-/// How many budgets, from `budget` outwards, do not yet count what is charged to all of `charged`.
-fn uncounted<'a>(budget: &Budget, charged: impl IntoIterator<Item = &'a Budget>) -> usize {
-    charged.into_iter().map(|other| budget.levels_apart_from(other)).fold(usize::MAX, usize::min)
-}
-
-/// Counting storage against budgets, once in each.
-impl<M: Memory> Storage<M> {
-    fn adopted_levels(&self, budget: &Budget) -> usize {
-        self.header()
-            .map_or(usize::MAX, |header| uncounted(budget, lock(&header.charges).iter().map(Charge::budget)))
+impl Header {
+    fn new(account: Account, lender: Option<Lender>, in_memory: bool) -> Self {
+        Self { owners: AtomicUsize::new(1), marks: Marks::default(), account, lender, in_memory }
     }
 
-    /// The budgets that the memory charged for this block: none if it was lent.
-    fn own_levels(&self, budget: &Budget) -> usize {
-        match self.header() {
-            Some(Header { lender: Some(_), .. }) => usize::MAX,
-            _ => uncounted(budget, &self.memory.budgets()),
-        }
-    }
-
-    /// Whether `budget` counts this storage, through its memory or by adoption.
-    pub(crate) fn is_charged_to(&self, budget: &Budget) -> bool {
-        self.adopted_levels(budget) == 0 || self.own_levels(budget) == 0
-    }
-
-    /// Has `budget` count this storage until it is freed, unless it does already.
-    pub(crate) fn charge_to(&self, budget: &Budget) -> Result<()> {
-        self.adopt(budget, |levels| budget.charge_levels(self.bytes(), levels))
-    }
-
-    /// As [`Self::charge_to`], but only into room that is free. Returns whether it is counted.
-    #[cfg_attr(not(feature = "policy"), allow(dead_code))]
-    pub(crate) fn charge_if_free(&self, budget: &Budget) -> bool {
-        self.adopt(budget, |levels| budget.charge_levels_if_free(self.bytes(), levels).ok_or(())).is_ok()
-    }
-
-    fn adopt<E>(&self, budget: &Budget, charge: impl Fn(usize) -> Result<Charge, E>) -> Result<(), E> {
-        loop {
-            let adopted = self.adopted_levels(budget);
-            let levels = if adopted == 0 { 0 } else { adopted.min(self.own_levels(budget)) };
-            if levels == 0 {
-                return Ok(());
-            }
-            // Charging may run reclaimers, so no lock is held; another owner may adopt meanwhile.
-            let outcome = charge(levels);
-            let mut charges = lock(&self.header_or_new().charges);
-            if uncounted(budget, charges.iter().map(Charge::budget)) == adopted {
-                return outcome.map(|charge| charges.push(charge));
-            }
-        }
+    fn on_heap(account: Account, lender: Option<Lender>) -> NonNull<Self> {
+        let place = TensorHeap.allocate(HEADER).unwrap_or_else(|_| handle_alloc_error(HEADER)).cast();
+        // SAFETY: just allocated for a header.
+        unsafe { place.write(Self::new(account, lender, false)) };
+        place
     }
 }
 

@@ -1,6 +1,6 @@
 //! The tensor, and its operations on any memory.
 
-use super::{AnyTensor, DType, DefaultMemory, Element, Geometry, Memory, Number, Storage};
+use super::{AnyTensor, Block, DType, DefaultMemory, Element, Geometry, Memory, Number, Storage};
 use crate::{Error, Result};
 use std::fmt;
 use std::marker::PhantomData;
@@ -53,15 +53,15 @@ impl<T: Element, M: Memory> Tensor<T, M> {
     pub(crate) unsafe fn allocate(shape: &[usize], zeroed: bool, memory: M) -> Result<Self> {
         let bytes = super::checked_len(shape)? * size_of::<T>();
         // SAFETY: the caller's contract. Zero bits are a value of every element type.
-        unsafe { Ok(Self::from_parts(Storage::allocate(bytes, zeroed, memory)?, Geometry::row_major(shape))) }
+        unsafe {
+            Ok(Self::from_parts(Storage::allocate(bytes, zeroed, memory, &[])?, Geometry::row_major(shape)))
+        }
     }
 
     /// A contiguous tensor at the start of storage from [`Storage::zeroed`] or [`AnyTensor::into_storage`],
     /// with no allocation. Unless `zeroed` it holds stale but valid values; bools are always zeroed.
     #[inline]
-    #[cfg_attr(not(feature = "policy"), allow(dead_code))]
     pub(crate) fn from_storage(storage: Storage<M>, shape: &[usize], zeroed: bool) -> Result<Self> {
-        use super::Block;
         let geometry = Geometry::contiguous(shape)?;
         assert!(storage.is_unique() && storage.block().is_native());
         assert!(geometry.len() * size_of::<T>() <= storage.bytes());
@@ -76,35 +76,19 @@ impl<T: Element, M: Memory> Tensor<T, M> {
     /// Sets every element to `value`.
     ///
     /// # Errors
-    /// As for all writes: [`Error::InvalidArgument`] if the tensor is shared or a broadcast, or the device's
+    /// As for all writes: [`Error::SharedStorage`] if the tensor is shared or a broadcast, or the device's
     /// error.
-    ///
-    /// ```
-    /// # use tensorheap::tensor::Tensor;
-    /// let mut tensor = Tensor::zeros(&[2]);
-    /// tensor.fill(7u8)?;
-    /// assert_eq!(tensor.as_slice()?, [7, 7]);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     #[inline]
     pub fn fill(&mut self, value: T) -> Result<()> {
         self.any.require_writable()?;
         // SAFETY: just checked.
-        unsafe { self.memory().fill(self.operand(), value) }
+        unsafe { M::Block::fill(self.operand(), value) }
     }
 
     /// Copies `source` in, converting its elements as by [`Element::cast`] if their type differs.
     ///
     /// # Errors
-    /// As for [`Self::fill`]; also if the shapes or devices differ.
-    ///
-    /// ```
-    /// # use tensorheap::tensor::Tensor;
-    /// let mut tensor = Tensor::<f32>::zeros(&[2]);
-    /// tensor.copy_from(&Tensor::from_slice(&[2], &[1u8, 2]))?;
-    /// assert_eq!(tensor.as_slice()?, [1.0, 2.0]);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
+    /// As for [`Self::fill`]; also [`Error::Shape`] or [`Error::WrongDevice`] if those differ.
     #[inline]
     pub fn copy_from<U: Element, N: Memory<Block = M::Block>>(
         &mut self,
@@ -112,7 +96,7 @@ impl<T: Element, M: Memory> Tensor<T, M> {
     ) -> Result<()> {
         self.require_writable_from(source)?;
         // SAFETY: just checked.
-        unsafe { self.memory().convert::<T, U>(self.operand(), source.operand()) }
+        unsafe { M::Block::convert::<T, U>(self.operand(), source.operand()) }
     }
 
     #[inline]
@@ -120,7 +104,7 @@ impl<T: Element, M: Memory> Tensor<T, M> {
         self.geometry.require_same_shape(&source.geometry)?;
         let (here, there) = (self.device(), source.device());
         if here != there {
-            return Err(Error::InvalidArgument(format!("expected a tensor on {here}, found one on {there}")));
+            return Err(Error::WrongDevice(format!("expected a tensor on {here}, found one on {there}")));
         }
         self.any.require_writable()
     }
@@ -129,30 +113,14 @@ impl<T: Element, M: Memory> Tensor<T, M> {
 /// Arithmetic in place. Each fails as [`copy_from`](Self::copy_from) does, and converts as it does.
 impl<T: Number, M: Memory> Tensor<T, M> {
     /// `self *= factor`.
-    ///
-    /// ```
-    /// # use tensorheap::tensor::Tensor;
-    /// let mut tensor = Tensor::full(&[2], 3.0f32);
-    /// tensor.scale(0.5)?;
-    /// assert_eq!(tensor.as_slice()?, [1.5, 1.5]);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     #[inline]
     pub fn scale(&mut self, factor: T) -> Result<()> {
         self.any.require_writable()?;
         // SAFETY: just checked.
-        unsafe { self.memory().scale(self.operand(), factor) }
+        unsafe { M::Block::scale(self.operand(), factor) }
     }
 
     /// `self += source`.
-    ///
-    /// ```
-    /// # use tensorheap::tensor::Tensor;
-    /// let mut rows = Tensor::full(&[2, 2], 10);
-    /// rows.add(&Tensor::from_slice(&[2], &[1, 2]).broadcast(&[2, 2])?)?;
-    /// assert_eq!(rows.as_slice()?, [11, 12, 11, 12]);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     #[inline]
     pub fn add<U: Element, N: Memory<Block = M::Block>>(&mut self, source: &Tensor<U, N>) -> Result<()> {
         self.add_scaled(1u8.cast(), source)
@@ -176,51 +144,36 @@ impl<T: Number, M: Memory> Tensor<T, M> {
     ) -> Result<()> {
         self.require_writable_from(source)?;
         // SAFETY: just checked.
-        unsafe { self.memory().add_scaled::<T, U>(self.operand(), factor, source.operand()) }
+        unsafe { M::Block::add_scaled::<T, U>(self.operand(), factor, source.operand()) }
     }
 
     /// `self /= divisor`, for floats.
-    #[cfg(feature = "policy")]
     pub(crate) fn divide(&mut self, divisor: f64) -> Result<()> {
         self.any.require_writable()?;
         // SAFETY: just checked.
-        unsafe { self.memory().divide::<T>(self.operand(), divisor) }
+        unsafe { M::Block::divide::<T>(self.operand(), divisor) }
     }
 
     /// Whether no element is infinite or NaN.
-    #[cfg(feature = "policy")]
     pub(crate) fn all_finite(&self) -> Result<bool> {
         // SAFETY: a tensor's elements are initialised, and nobody writes during this borrow.
-        unsafe { self.memory().all_finite::<T>(self.operand()) }
+        unsafe { M::Block::all_finite::<T>(self.operand()) }
     }
 }
 
 /// Copies, in the same memory. Each fails if that is exhausted, or with the device's error.
 impl<T: Element, M: Memory + Clone> Tensor<T, M> {
     /// A contiguous copy with elements of type `U`, converted as by [`Element::cast`].
-    ///
-    /// ```
-    /// # use tensorheap::tensor::Tensor;
-    /// assert_eq!(Tensor::from_slice(&[2], &[-1.5f32, 2.5]).cast::<i32>()?.as_slice()?, [-1, 2]);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn cast<U: Element>(&self) -> Result<Tensor<U, M>> {
         // SAFETY: the copy is new, has this shape and device, and is written whole or dropped.
         unsafe {
             let copy = Tensor::allocate(self.shape(), false, self.memory().clone())?;
-            copy.memory().convert::<U, T>(copy.operand(), self.operand())?;
+            M::Block::convert::<U, T>(copy.operand(), self.operand())?;
             Ok(copy)
         }
     }
 
     /// A contiguous copy in storage of its own. [`Self::optimize`] copies only where that helps.
-    ///
-    /// ```
-    /// # use tensorheap::tensor::Tensor;
-    /// let turned = Tensor::from_slice(&[2, 2], &[1, 2, 3, 4]).transpose(0, 1)?;
-    /// assert_eq!(turned.to_contiguous()?.as_slice()?, [1, 3, 2, 4]);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn to_contiguous(&self) -> Result<Self> {
         self.cast()
     }

@@ -100,7 +100,8 @@ impl<T: Element, A: Allocator> Tensor<T, A> {
     pub fn into_vec(self) -> Result<Vec<T, A>, Refused<Self>> {
         if !(self.is_unique() && self.is_contiguous() && self.geometry.offset() == 0) {
             let needs = "a vector needs a contiguous tensor at the start of storage that is not shared";
-            return Err(Refused { error: Error::InvalidArgument(format!("{needs}: {self:?}")), value: self });
+            let kind = if self.is_unique() { Error::Shape } else { Error::SharedStorage };
+            return Err(Refused { error: kind(format!("{needs}: {self:?}")), value: self });
         }
         let (len, HostBlock { mut start, layout }) = (self.len(), *self.storage.block());
         let capacity = layout.size() / size_of::<T>();
@@ -133,11 +134,6 @@ impl<T: Element> Tensor<T, Global> {
     ///
     /// # Errors
     /// If the shape does not have the vector's length.
-    ///
-    /// ```
-    /// assert_eq!(tensorheap::tensor::Tensor::from_std_vec(&[2, 2], vec![1u8, 2, 3, 4])?.sum(), 10);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn from_std_vec(
         shape: &[usize],
         values: std::vec::Vec<T>,

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use super::Fit;
 use super::operators::{Kind, Op, OpTrace};
-use crate::policy::remat::{Graph, Origin, Restore, ValueId};
+use crate::remat::{Graph, Origin, Restore, ValueId};
 
 /// An argument up to this fraction of the budget is small, like a running statistic.
 const SMALL_ARGUMENT_DIVISOR: u64 = 1024;

@@ -1,4 +1,6 @@
 use crate::strict::Strict;
+use std::ptr::NonNull;
+use tensorheap::allocator_api2::alloc::{AllocError, Allocator, Global, Layout};
 use tensorheap::allocator_api2::vec::Vec;
 use tensorheap::arena::{Aligned, Budget, Budgeted};
 use tensorheap::tensor::Tensor;
@@ -134,4 +136,57 @@ fn racing_adoptions_leave_one_charge() {
         std::thread::scope(|scope| _ = [(); 2].map(|()| scope.spawn(|| tensor.charge_to(&budget).unwrap())));
         assert_eq!(live(&budget), 10);
     }
+}
+
+/// Serves requests below a size by itself, and grows by copying.
+struct Router<A>(usize, A);
+
+// SAFETY: a block goes back to where its size sent it.
+unsafe impl<A: Allocator> Allocator for Router<A> {
+    fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
+        if layout.size() < self.0 { Global.allocate(layout) } else { self.1.allocate(layout) }
+    }
+
+    unsafe fn deallocate(&self, block: NonNull<u8>, layout: Layout) {
+        // SAFETY: the caller's contract.
+        unsafe {
+            if layout.size() < self.0 {
+                Global.deallocate(block, layout)
+            } else {
+                self.1.deallocate(block, layout)
+            }
+        }
+    }
+}
+
+#[test]
+fn storage_counts_once_whatever_allocator_stands_between() {
+    for threshold in [1, 500, 5000] {
+        let budget = Budget::new(1000);
+        let tensor =
+            Tensor::<u8, _>::zeros_in(&[1000], Router(threshold, Budgeted::new(Global, budget.clone())));
+        assert_eq!(tensor.is_charged_to(&budget), threshold <= 1000);
+        tensor.charge_to(&budget).unwrap();
+        assert_eq!(live(&budget), 1000);
+    }
+    let budget = Budget::new(1000);
+    let values = Vec::<u8, _>::with_capacity_in(1000, Router(1, Budgeted::new(Global, budget.clone())));
+    Tensor::from_vec(&[0], values).unwrap().charge_to(&budget).unwrap();
+}
+
+#[test]
+fn adaptors_that_stand_on_each_other_count_once_in_what_they_share() {
+    let whole = Budget::new(1000);
+    let [left, right] = [(); 2].map(|()| whole.child(2000));
+    let memory = Budgeted::new(Router(1, Budgeted::new(Strict::default(), left.clone())), right.clone());
+    let mut values = Vec::<u8, _>::with_capacity_in(300, &memory);
+    values.reserve_exact(1000);
+    assert_eq!([&left, &right, &whole].map(live), [1000; 3]);
+    values.shrink_to(200);
+    let tensor = Tensor::<u8, _>::zeros_in(&[800], &memory);
+    assert!(
+        [&left, &right, &whole].iter().all(|budget| tensor.is_charged_to(budget) && live(budget) == 1000)
+    );
+    drop((values, tensor));
+    assert_eq!([&left, &right, &whole].map(live), [0; 3]);
 }

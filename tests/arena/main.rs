@@ -8,3 +8,5 @@ mod counting;
 mod reclaim;
 mod scratch;
 mod strict;
+#[path = "../support/waiting.rs"]
+mod waiting;

@@ -1,4 +1,5 @@
 use crate::budget::{live, report};
+use crate::waiting::ends;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 use tensorheap::TensorHeap;
@@ -169,4 +170,26 @@ fn a_reclaimer_may_clone_adopt_and_drop_the_tensor_that_is_being_adopted() {
     assert_eq!((live(&budget), tensor.is_unique()), (60, true));
     drop(tensor);
     assert_eq!(live(&budget), 0);
+}
+
+#[test]
+fn a_request_ends_whatever_a_reclaimer_does_to_look_useful() {
+    type Spare = Mutex<Option<Charge>>;
+    let tricks: [fn(&Budget, &Spare); 4] = [
+        |budget, _| drop(budget.charge(1)),
+        |budget, spare| {
+            let mut spare = spare.lock().unwrap();
+            *spare = if spare.is_some() { None } else { budget.charge(1).ok() };
+        },
+        |budget, _| std::thread::scope(|scope| _ = scope.spawn(|| drop(budget.charge(1).unwrap()))),
+        |budget, _| std::mem::forget(scripted(budget, || 50)),
+    ];
+    for trick in tricks {
+        assert!(ends(move || {
+            let (budget, spare) = (Budget::new(100), Spare::default());
+            let (_held, inner) = (budget.charge(90).unwrap(), budget.clone());
+            let _boastful = scripted(&budget, move || (trick(&inner, &spare), 50).1);
+            budget.charge(50).is_err()
+        }));
+    }
 }

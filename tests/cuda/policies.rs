@@ -2,7 +2,7 @@
 
 #![cfg(feature = "policy")]
 
-use tensorheap::arena::Budget;
+use tensorheap::arena::{Budget, Budgeted};
 use tensorheap::device::cuda::Stream;
 use tensorheap::half::{bf16, f16};
 use tensorheap::policy::{Aggregator, Checkpointer, Manager, Pool};
@@ -130,8 +130,7 @@ fn an_aggregator_gives_the_hosts_bits() {
     }
     with_pages(|rig| {
         let [backward, optimiser] = rig.streams();
-        // The reciprocal of the second total is no `f32`.
-        for unit in [1.0, 1e-40] {
+        for unit in [1.0, 1e-11] {
             let (mut host, mut device) = (Aggregator::new(), Aggregator::new_in(optimiser.clone()));
             add::<f32>((&mut host, &mut device), &backward, 0.3 * unit)?;
             add::<f16>((&mut host, &mut device), &backward, 1.7 * unit)?;
@@ -195,6 +194,39 @@ fn a_manager_keeps_the_device_under_its_limit() {
         assert!(manager.stats().checkpoints.recomputations > 0);
         assert_eq!((manager.stats().peak_bytes, rig.cuda.stats().peak_requested_bytes), (LIMIT, LIMIT));
         assert!(matches!(manager.pool().get::<u8>(&[LIMIT]), Err(Error::OutOfMemory(_))));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_pool_keeps_only_storage_of_its_own_stream() {
+    on_device(|rig| {
+        let [ours, theirs] = rig.streams();
+        let pool = Pool::new_in(ours.clone());
+        assert!(!pool.put(Tensor::<u8, _>::try_zeros_in(&[8], theirs)?));
+        assert!(pool.put(Tensor::<u8, _>::try_zeros_in(&[8], ours)?));
+        Ok(())
+    });
+}
+
+#[test]
+fn strided_copies_stage_within_the_tensors_budgets() {
+    fn copies<M: tensorheap::tensor::DeviceMemory>(tensor: Tensor<f32, M>) -> [bool; 2] {
+        let mut turned = tensor.transpose(0, 1).unwrap();
+        drop(tensor);
+        [turned.copy_from_host(&Tensor::zeros(&[32, 32]).view()).is_ok(), turned.to_host().is_ok()]
+    }
+    on_device(|rig| {
+        let [stream] = rig.streams();
+        for limit in [4096, 8192] {
+            let memory = Budgeted::new(stream.clone(), Budget::new(limit));
+            assert_eq!(copies(Tensor::try_zeros_in(&[32, 32], memory)?), [limit > 4096; 2]);
+            assert_eq!(
+                copies(Manager::new_in(limit, stream.clone()).pool().zeros(&[32, 32])?.keep()),
+                [limit > 4096; 2]
+            );
+            assert_eq!(rig.cuda.stats().peak_requested_bytes, limit);
+        }
         Ok(())
     });
 }

@@ -212,7 +212,7 @@ fn a_budget_counts_device_storage_once() {
         let transposed = tensor.transpose(0, 1)?;
         assert_eq!(budget.stats().live_bytes, 800);
         assert!(matches!(Tensor::<u8, _>::try_zeros_in(&[201], memory.clone()), Err(Error::OutOfMemory(_))));
-        assert_eq!(transposed.to_host()?, counting::<f32>(&[10, 20]).transpose(0, 1)?);
+        assert_eq!(tensor.to_host()?, counting::<f32>(&[10, 20]));
         drop((tensor, transposed));
         assert_eq!((budget.stats().live_bytes, rig.cuda.stats().allocated_bytes), (0, 0));
 

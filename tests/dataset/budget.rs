@@ -153,3 +153,31 @@ fn a_loader_that_allocates_under_the_budget_counts_once_and_does_not_cycle_the_c
     // One place is where each miss is loaded.
     assert!(cache.stats().hits >= 4 * 24);
 }
+
+#[test]
+fn a_reclaimer_may_drop_a_prefetch_whose_loader_waits_for_its_memory() {
+    struct Reader(Mutex<Option<Box<dyn Send>>>, Gate);
+    impl Reclaim for Reader {
+        fn name(&self) -> &str {
+            "reader"
+        }
+        fn held_bytes(&self) -> usize {
+            0
+        }
+        fn reclaim(&self, _: usize) -> usize {
+            let _dropped = self.0.lock().unwrap().take();
+            self.1.open();
+            KIB
+        }
+    }
+
+    let (gate, budget) = (Gate::default(), Budget::new(KIB));
+    let (loader, scratch) = (gate.loader(|id| id == 1), budget.clone());
+    let load = move |id: &usize| loader(id).and_then(|sample| scratch.charge(*id).and(Ok(sample)));
+    let mut prefetch = Box::leak(Box::new(room_for(2).build_fn([], load))).prefetch(0..2);
+    prefetch.next();
+    gate.await_arrivals(1);
+    let reader = Arc::new(Reader(Mutex::new(Some(Box::new((prefetch, budget.charge(KIB))))), gate));
+    budget.register(&reader);
+    assert!(budget.charge(10).is_ok());
+}

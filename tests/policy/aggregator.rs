@@ -134,3 +134,28 @@ fn memory_does_not_grow_with_the_count() -> Result<()> {
     assert_eq!(aggregator.stats().accumulator_bytes, 400);
     Ok(())
 }
+
+#[test]
+fn the_mean_of_one_gradient_is_that_gradient_at_any_weight_that_is_accepted() -> Result<()> {
+    fn accepted<A: tensorheap::policy::Accumulator>(weight: f64) -> Result<bool> {
+        let (mut aggregator, gradient) =
+            (Aggregator::<A>::new(), Tensor::from_slice(&[3], &[1e-25f32, -2.0, 1e25]));
+        if aggregator.add_weighted(&gradient, weight).is_err() {
+            return Ok(aggregator.sum().is_some());
+        }
+        let mean = aggregator.mean()?.unwrap().cast::<f32>()?;
+        assert!(
+            mean.iter().zip(gradient.iter()).all(|(a, b)| (a / b - 1.0).abs() < 3e-7),
+            "at weight {weight}"
+        );
+        Ok(true)
+    }
+    for power in -320..308 {
+        let weight = 3.0 * format!("1e{power}").parse::<f64>().unwrap();
+        assert_eq!(
+            [accepted::<f32>(weight)?, accepted::<f64>(weight)?],
+            [(-12..12).contains(&power), (-100..100).contains(&power)]
+        );
+    }
+    of([1.0f32]).add_weighted(&Tensor::full(&[3], 1.0f32), 1e-50)
+}

@@ -1,3 +1,5 @@
+use tensorheap::TensorHeap;
+use tensorheap::arena::{Budget, Budgeted};
 use tensorheap::policy::Checkpointer;
 use tensorheap::tensor::Tensor;
 use tensorheap::{Error, Result};
@@ -22,7 +24,7 @@ fn values_of_any_dtype_are_read_back() -> Result<()> {
     checkpoints.store("mask", Tensor::full(&[2], true), 0.0)?;
     checkpoints.store("x", Tensor::full(&[2, 3], 1.5f32), 0.0)?;
     assert_eq!(checkpoints.get("mask").ok(), Some(Tensor::full(&[2], true)));
-    assert!(matches!(checkpoints.get::<i32>("x"), Err(Error::InvalidArgument(_))));
+    assert!(matches!(checkpoints.get::<i32>("x"), Err(Error::WrongDType(_))));
     assert!(checkpoints.get::<f32>("x")?.fill(0.0).is_err(), "a stored value can be changed");
     assert_eq!((checkpoints.stats().checkpoints, checkpoints.stats().utilization()), (2, 0.26));
     assert!(checkpoints.remove("x") && !checkpoints.remove("x"));
@@ -177,5 +179,52 @@ fn a_mapped_tensor_that_was_fetched_twice_can_be_evicted() -> Result<()> {
     checkpoints.store("b", file.get("x")?, 1.0)?;
     checkpoints.store("c", bytes(100), 1.0)?;
     assert_eq!(resident(&checkpoints, ["a", "b", "c"]), [false, false, true]);
+    Ok(())
+}
+
+#[test]
+fn a_replacement_needs_no_room_where_both_values_count_already() -> Result<()> {
+    let parent = Budget::new(120);
+    let memory = Budgeted::new(TensorHeap, parent.clone());
+    let checkpoints = Checkpointer::with_budget(parent.child(100));
+    checkpoints.store("x", Tensor::<u8, _>::try_zeros_in(&[40], memory.clone())?, 1.0)?;
+    checkpoints.store("x", Tensor::<u8, _>::try_zeros_in(&[80], memory)?, 1.0)?;
+    assert_eq!(parent.stats().live_bytes, 80);
+    Ok(())
+}
+
+#[test]
+fn a_replacement_never_loses_the_old_value_to_another_thread() -> Result<()> {
+    let budget = Budget::new(100);
+    let checkpoints = Checkpointer::with_budget(budget.clone());
+    checkpoints.store("x", bytes(60), 1.0)?;
+    checkpoints.pin("x")?;
+    std::thread::scope(|scope| {
+        let stores = scope.spawn(|| {
+            for len in (60..70).cycle().take(5000) {
+                assert!(checkpoints.store("x", bytes(len), 1.0).is_ok() && checkpoints.is_resident("x"));
+            }
+        });
+        while !stores.is_finished() {
+            assert!(budget.charge(50).is_err());
+        }
+    });
+    Ok(())
+}
+
+#[test]
+fn values_are_lost_only_if_that_is_enough_in_every_budget() -> Result<()> {
+    let whole = Budget::new(100);
+    let parts = [whole.child(60), whole.child(60)];
+    let [left, right] = parts.clone().map(Checkpointer::with_budget);
+    left.store("x", bytes(30), 1.0)?;
+    right.store("x", bytes(30), 1.0)?;
+    let mut weights = whole.charge(40)?;
+    right.pin("x")?;
+    // Losing the left one would satisfy its own budget, but not the whole.
+    assert!(parts[0].charge(40).is_err() && weights.resize(71).is_err() && left.is_resident("x"));
+    right.unpin("x");
+    weights.resize(100)?;
+    assert!(!left.contains("x") && !right.contains("x"));
     Ok(())
 }

@@ -10,6 +10,9 @@ mod lazy;
 mod manager;
 mod pool;
 mod recompute;
+mod rings;
+#[path = "../support/waiting.rs"]
+mod waiting;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};

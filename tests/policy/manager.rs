@@ -176,3 +176,61 @@ fn threads_get_right_values_and_never_a_needless_refusal() -> Result<()> {
     assert!(manager.stats().checkpoints.recomputations > 0 && manager.stats().other_bytes == 0);
     Ok(())
 }
+
+#[test]
+fn a_refused_request_destroys_no_checkpoint() -> Result<()> {
+    let manager = Manager::new(100);
+    let _weights = manager.pool().zeros::<u8>(&[50])?;
+    manager.checkpoints().store("input", manager.pool().zeros::<u8>(&[40])?, 1.0)?;
+    assert!(manager.pool().zeros::<u8>(&[60]).is_err());
+    manager.checkpoints().get::<u8>("input").map(drop)
+}
+
+#[test]
+fn a_cheap_stored_value_goes_before_a_dear_one_once_that_is_enough() -> Result<()> {
+    let manager = Manager::new(30);
+    let [cheap, dear] = [5.0, 9.0].map(|cost| manager.lazy(cost, || Ok(bytes(10))).unwrap());
+    manager.checkpoints().store("x", bytes(10), 1.0)?;
+    drop((cheap.get()?, dear.get()?));
+    let _needed = manager.budget().charge(20)?;
+    assert_eq!(
+        [manager.checkpoints().contains("x"), cheap.is_computed(), dear.is_computed()],
+        [false, false, true]
+    );
+    Ok(())
+}
+
+#[test]
+fn storage_that_only_policies_share_counts_once_and_is_given_back() -> Result<()> {
+    let manager = Manager::new(100);
+    let table = std::sync::Arc::new(manager.lazy(1.0, || Ok(bytes(100)))?);
+    let [a, b, c] = [(); 3].map(|()| table.clone());
+    let row = manager.lazy(1.0, move || a.get()?.slice(0, ..1, 1))?;
+    let cache = DatasetOptions::new().budget(manager.budget().clone()).build_fn([], move |&(): &()| b.get());
+    manager.checkpoints().compute("recomputed", &[], 1.0, move |_| c.get())?;
+    manager.checkpoints().store("stored", row.get()?, 1.0)?;
+    cache.get(&())?;
+    assert_eq!((manager.stats().live_bytes, manager.stats().lazy_bytes), (100, 100));
+    manager.budget().charge(100).map(drop)
+}
+
+#[test]
+fn everything_is_had_while_caches_preload_and_other_threads_free() -> Result<()> {
+    let manager = Manager::new(64 << 10);
+    let options = DatasetOptions::new().budget(manager.budget().child(60 << 10)).threads(2);
+    let caches =
+        [(); 2].map(|()| options.clone().build_fn(0..100, |_: &u32| Ok((bytes(1000), vec![0u8; 24]))));
+    for _ in 0..300 {
+        drop([manager.pool().get::<u8>(&[100])?, manager.pool().get::<u8>(&[100])?]);
+        manager.checkpoints().store("x", bytes(100), 1.0)?;
+        let preloads = caches.each_ref().map(|cache| cache.preload());
+        while caches[0].stats().samples < 2 && preloads[0].wait_timeout(std::time::Duration::ZERO).is_none() {
+        }
+        thread::scope(|scope| {
+            scope.spawn(|| (caches[1].clear(), manager.pool().clear(), manager.checkpoints().clear()));
+            manager.budget().charge(64 << 10).map(drop)
+        })?;
+        preloads.iter().for_each(|preload| _ = preload.wait());
+    }
+    Ok(())
+}

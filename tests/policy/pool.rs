@@ -175,3 +175,47 @@ fn threads_never_share_a_tensor() {
     });
     assert_eq!(pool.stats().operations(), 2_000);
 }
+
+#[test]
+fn only_storage_of_its_own_budgets_is_kept() -> Result<()> {
+    let (ours, theirs) = (Budget::new(1000), Budget::new(1000));
+    let under =
+        |budget: &Budget| Tensor::<u8, _>::try_zeros_in(&[1000], Budgeted::new(TensorHeap, budget.clone()));
+    let pool = Pool::new_in(Budgeted::new(TensorHeap, ours.clone()));
+    assert!(!pool.put(under(&theirs)?) && !pool.put(under(&ours.child(1000))?) && pool.put(under(&ours)?));
+    let tensor = pool.zeros::<u8>(&[1000])?;
+    tensor.charge_to(&theirs)?;
+    drop(tensor);
+    assert_eq!(
+        (pool.stats().pooled_bytes, ours.stats().live_bytes, theirs.stats().live_bytes),
+        (1000, 1000, 0)
+    );
+    Ok(())
+}
+
+#[test]
+fn only_storage_of_its_own_allocator_is_kept() -> Result<()> {
+    static HEAPS: [TensorHeap; 2] = [TensorHeap; 2];
+    let pool = Pool::new_in(&HEAPS[0]);
+    assert!(
+        !pool.put(Tensor::<u8, _>::try_zeros_in(&[8], &HEAPS[1])?) && pool.put(pool.get::<u8>(&[8])?.keep())
+    );
+    Ok(())
+}
+
+#[test]
+fn a_budget_around_both_the_pool_and_its_memory_counts_once() -> Result<()> {
+    let whole = Budget::new(100);
+    let parts = [whole.child(100), whole.child(100)];
+    let pool = Pool::with_options_in(
+        PoolOptions::new().budget(parts[0].clone()),
+        Budgeted::new(TensorHeap, parts[1].clone()),
+    );
+    let live = || [&whole, &parts[0], &parts[1]].map(|budget| budget.stats().live_bytes);
+    let tensor = pool.get::<u8>(&[100])?.keep();
+    assert_eq!(live(), [100; 3]);
+    drop(tensor);
+    let _full = parts[1].charge(1)?;
+    assert!(pool.get::<u8>(&[100]).is_err() && live() == [1, 0, 1]);
+    Ok(())
+}

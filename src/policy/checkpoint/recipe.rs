@@ -1,17 +1,10 @@
 //! Recipes, and what they see when they run.
 
-use std::cell::RefCell;
-use std::sync::Arc;
-use std::{fmt, ptr};
+use std::fmt;
 
 use super::super::contain;
 use crate::tensor::{AnyTensor, DefaultMemory, Element, Memory, Tensor};
 use crate::{Error, Result};
-
-thread_local! {
-    /// The recipes that this thread is inside.
-    static RUNNING: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) };
-}
 
 type Body<M> = dyn Fn(&Run<'_, M>) -> Result<AnyTensor<M>> + Send + Sync;
 
@@ -21,16 +14,8 @@ pub(super) struct Recipe<M: Memory> {
 }
 
 impl<M: Memory> Recipe<M> {
-    pub(super) fn run(self: &Arc<Self>, inputs: &[AnyTensor<M>], is_replay: bool) -> Result<AnyTensor<M>> {
-        let identity = ptr::from_ref::<Self>(self).addr();
-        // While the thread is being torn down there is no list, and a cycle goes unseen.
-        if RUNNING.try_with(|running| running.borrow().contains(&identity)) == Ok(true) {
-            return Err(Error::Cycle);
-        }
-        let _ = RUNNING.try_with(|running| running.borrow_mut().push(identity));
-        let output = contain(|| (self.body)(&Run { inputs, seed: self.seed, is_replay }));
-        let _ = RUNNING.try_with(|running| running.borrow_mut().pop());
-        output
+    pub(super) fn run(&self, inputs: &[AnyTensor<M>], is_replay: bool) -> Result<AnyTensor<M>> {
+        contain(|| (self.body)(&Run { inputs, seed: self.seed, is_replay }))
     }
 }
 
@@ -62,12 +47,7 @@ impl<'a, M: Memory> Run<'a, M> {
     /// The input at `index`, as it was when the recipe was stored.
     ///
     /// # Errors
-    /// [`Error::InvalidArgument`] if there is no such input, or it holds another type.
-    ///
-    /// ```
-    /// let checkpoints = tensorheap::policy::Checkpointer::new(1024);
-    /// assert!(checkpoints.compute("y", &[], 1.0, |run| run.input::<f32>(0).cloned()).is_err());
-    /// ```
+    /// [`Error::InvalidArgument`] if there is no such input; [`Error::WrongDType`].
     pub fn input<T: Element>(&self, index: usize) -> Result<&'a Tensor<T, M>> {
         let count = self.inputs.len();
         let missing =

@@ -1,311 +1,304 @@
-//! The checkpointer's protocol: names and a graph under one lock, which is never held while a recipe runs
-//! or a value is dropped.
+//! Names and a graph under one lock, which is never held while a recipe runs or a value is dropped.
 
-use hashbrown::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use hashbrown::{HashMap, HashSet};
 use smallvec::SmallVec;
 
-use super::super::remat::{Garbage, Graph, Origin, Restore, ValueId, Victim};
-use crate::sync::{Mutex, lock};
+use super::super::tally::{self, Kept, Tally, block_of};
+use super::super::{contain, discard};
+use super::{CheckpointStats, Recipe};
+use crate::arena::{Budget, Holder};
+use crate::remat::{Graph, Origin, RecipeId, Restore, ValueId, Victim};
+use crate::sync::{Flight, Guard, Lock, this_thread};
+use crate::tensor::{AnyTensor, Memory};
 use crate::{Error, Result};
 
-/// A handle to storage. Clones share it.
-pub(crate) trait Handle: Clone {
-    /// The same for all handles to one storage, and different for any other that is not empty.
-    fn identity(&self) -> u64;
-    fn bytes(&self) -> usize;
-    /// How many handles there are.
-    fn owners(&self) -> usize;
+/// What a value costs beside its bytes and its name, with its places in tables that may be half empty.
+const ENTRY_BYTES: usize = 768;
+
+/// The names of lost values are forgotten once they are this many, and an eighth of all. More tells `NotFound` from
+/// `Evicted` for longer, and holds memory that nothing counts.
+const LOST_NAMES: usize = 1024;
+
+pub(super) struct Store<M: Memory> {
+    state: Lock<State<M>>,
+    /// Counts every resident value.
+    pub(super) budget: Budget,
+    pub(super) recipes: AtomicU64,
 }
 
-/// Values of type `V`, with recipes of type `R`.
-pub(crate) struct Store<V, R>(Mutex<State<V, R>>);
-
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Figures {
-    pub(crate) names: usize,
-    /// Of all resident storage, each counted once.
-    pub(crate) bytes: usize,
-    pub(crate) evictions: u64,
-    pub(crate) recomputations: u64,
-    pub(crate) recompute_cost: f64,
+pub(super) struct State<M: Memory> {
+    pub(super) graph: Graph<Kept<M>, Arc<Recipe<M>>>,
+    pub(super) names: HashMap<Box<str>, Name>,
+    pub(super) tally: Tally<ValueId>,
+    /// The sum over the resident values.
+    books: usize,
+    pub(super) stats: CheckpointStats,
+    /// The recipes that threads are inside. Nobody waits for another thread's replay, so only recursion makes a ring.
+    replays: Vec<(usize, RecipeId)>,
+    /// While another thread leads it, nothing here may change.
+    pledged: Option<Flight>,
+    /// How many there are, and whether any were forgotten.
+    lost_names: (usize, bool),
 }
 
-struct State<V, R> {
-    graph: Graph<V, R>,
-    names: HashMap<Box<str>, Name>,
-    /// The resident values on each storage: several, where views of it are stored.
-    sharers: HashMap<u64, SmallVec<[ValueId; 1]>>,
-    figures: Figures,
-}
-
-#[derive(Clone, Copy)]
-struct Name {
-    id: ValueId,
+pub(super) struct Name {
+    pub(super) id: ValueId,
     /// Counts as one lock.
-    pinned: bool,
+    pub(super) pinned: bool,
 }
 
-/// Resident values that can be neither evicted nor forgotten while this lives.
-pub(crate) struct Lease<'a, V: Handle, R> {
-    store: &'a Store<V, R>,
+/// Values that can be neither evicted nor forgotten while this lives.
+pub(super) struct Lease<'a, M: Memory> {
+    store: &'a Store<M>,
     ids: SmallVec<[ValueId; 4]>,
-    pub(crate) values: SmallVec<[V; 2]>,
+    pub(super) values: SmallVec<[AnyTensor<M>; 2]>,
 }
 
-/// What stands in the way of storing a value under some name.
-pub(crate) struct Room<'a, V: Handle, R> {
-    /// At least this much cannot be evicted.
-    pub(crate) stuck_bytes: usize,
-    /// What dropping the name's present value would free.
-    pub(crate) replaced_bytes: usize,
-    /// Keeps that value from being evicted meanwhile.
-    replaced: Lease<'a, V, R>,
-}
+impl<M: Memory> Store<M> {
+    pub(super) fn new(budget: Budget) -> Self {
+        let (graph, names, tally, books, stats, replays, pledged, lost_names) = Default::default();
+        let state = State { graph, names, tally, books, stats, replays, pledged, lost_names };
+        Self { state: Lock::new(state), budget, recipes: AtomicU64::new(0) }
+    }
 
-impl<V: Handle, R> Store<V, R> {
-    pub(crate) fn new() -> Self {
-        let (graph, names, sharers, figures) = Default::default();
-        Self(Mutex::new(State { graph, names, sharers, figures }))
+    pub(super) fn lock(&self) -> Guard<'_, State<M>> {
+        loop {
+            let state = self.state.lock();
+            let Some(pledged) = state.pledged.clone().filter(Flight::is_anothers) else { return state };
+            drop(state);
+            if pledged.wait().is_err() {
+                return self.state.lock();
+            }
+        }
     }
 
     /// Changes the state, and then drops whatever it let go of.
-    fn change<U>(&self, change: impl FnOnce(&mut State<V, R>) -> U) -> U {
-        let mut state = lock(&self.0);
+    pub(super) fn change<U>(&self, change: impl FnOnce(&mut State<M>) -> U) -> U {
+        let mut state = self.lock();
         let outcome = change(&mut state);
-        let garbage = state.collect();
-        drop(state);
-        drop(garbage);
+        let garbage = state.graph.take_garbage();
+        for (id, value) in &garbage.values {
+            state.tally.remove(block_of(value), *id);
+            state.books -= value.books.0;
+        }
+        let budget = (!garbage.values.is_empty()).then_some(&self.budget);
+        discard(state, garbage, budget);
         outcome
     }
 
-    /// The values of `names`. `replay` runs the recipes that this takes, and must not unwind.
-    pub(crate) fn acquire(
+    /// Gives `name` to `value`, in one step with its charge. A pin stays with the name.
+    pub(super) fn insert(
         &self,
-        names: &[&str],
-        replay: impl Fn(&R, &[V]) -> Result<V>,
-    ) -> Result<Lease<'_, V, R>>
-    where
-        R: Clone,
-    {
-        let (ids, resident) = self.change(|state| {
-            let ids = names.iter().map(|name| state.find(name)).collect::<Result<SmallVec<_>>>()?;
-            ids.iter().for_each(|&id| state.graph.lock(id));
-            state.graph.touch(&ids);
-            let resident = state.handles(&ids);
-            Ok::<_, Error>((ids, resident))
-        })?;
-        let mut lease = Lease { store: self, ids, values: SmallVec::new() };
-        lease.values = match resident {
-            Some(values) => values,
-            None => self.restore(&lease.ids, replay)?,
+        name: &str,
+        value: AnyTensor<M>,
+        cost: f64,
+        recipe: Option<(Arc<Recipe<M>>, &Lease<'_, M>)>,
+    ) -> Result<()> {
+        // A recipe's entry outlasts its value, so it is the program's until it is removed.
+        let entry_bytes = if recipe.is_some() { 0 } else { ENTRY_BYTES + name.len() };
+        let (bytes, overhead) = (value.storage_bytes(), tally::overhead(self.lock().books, entry_bytes));
+        let (mut value, mut old) = (Some(Kept::new(value)), self.lease());
+        let mut attempt = |state: &mut State<M>| {
+            old.ids.drain(..).for_each(|id| state.graph.unlock_and_free(id));
+            let (replaced, State { graph, names, tally, books, .. }) = (state.replaceable(name), state);
+            let account = value.as_ref().expect("it succeeds once").storage().account();
+            let old_account = replaced.and_then(|id| graph.get(id)).map(|old| old.storage().account());
+            let charge = account.exchange(&self.budget, overhead, old_account).inspect_err(|_| {
+                // It pays for its successor, and must not be lost for less.
+                old.ids.extend(replaced.inspect(|&id| graph.lock(id)));
+            })?;
+            let mut value = value.take().expect("it succeeds once");
+            value.books = (entry_bytes, charge);
+            *books += entry_bytes;
+            let origin = match &recipe {
+                Some((recipe, inputs)) => Origin::Recipe(graph.add_recipe(recipe.clone(), cost, &inputs.ids)),
+                None => Origin::Replaceable,
+            };
+            let block = block_of(&value);
+            graph.touch(&[]);
+            let (id, pinned) = (
+                graph.insert(value, bytes as u64, cost, origin),
+                names.get(name).is_some_and(|old| old.pinned),
+            );
+            tally.add(block, id);
+            pinned.then(|| graph.lock(id));
+            names.insert(name.into(), Name { id, pinned }).into_iter().for_each(|old| old.release(graph));
+            Ok(())
         };
+        self.budget.obtain(bytes + overhead, || self.change(&mut attempt))
+    }
+
+    fn lease(&self) -> Lease<'_, M> {
+        Lease { store: self, ids: SmallVec::new(), values: SmallVec::new() }
+    }
+
+    fn evict(&self, is_loss: bool) -> bool {
+        self.change(|state| {
+            let Some(value) = state.victim(is_loss).and_then(|victim| state.graph.get(victim.id)) else {
+                return false;
+            };
+            for id in state.tally.sharers(block_of(value)).to_vec() {
+                state.graph.evict(id);
+                state.stats.evictions += 1;
+            }
+            state.lost_names.0 += usize::from(is_loss);
+            if state.lost_names.0 > LOST_NAMES.max(state.names.len() / 8) {
+                state.forget(|graph, id| !graph.is_restorable(id));
+                state.lost_names = (0, true);
+            }
+            true
+        })
+    }
+}
+
+impl<M: Memory + Clone> Store<M> {
+    /// The values of `names`, recomputed if need be.
+    pub(super) fn acquire(&self, names: &[&str]) -> Result<Lease<'_, M>> {
+        let mut lease = self.lease();
+        let mut state = self.lock();
+        lease.ids = names.iter().map(|name| state.find(name)).collect::<Result<_>>()?;
+        lease.ids.iter().for_each(|&id| state.graph.lock(id));
+        state.graph.touch(&lease.ids);
+        if lease.ids.iter().any(|&id| state.graph.get(id).is_none()) {
+            let restore = Restore::new(&state.graph, &lease.ids);
+            drop(state);
+            self.restore(restore)?;
+            state = self.lock();
+        }
+        lease.values = state.handles(&lease.ids);
+        drop(state);
         Ok(lease)
     }
 
-    fn restore(&self, ids: &[ValueId], replay: impl Fn(&R, &[V]) -> Result<V>) -> Result<SmallVec<[V; 2]>>
-    where
-        R: Clone,
-    {
-        let mut restore = Restore::new(&lock(&self.0).graph, ids);
-        while let Some((recipe, cost, inputs)) = self.change(|state| {
-            let next = restore.next(&mut state.graph)?;
-            let (recipe, cost, inputs) = state.graph.recipe(next);
-            Some((recipe.clone(), cost, state.handles(inputs).expect("a recipe's inputs are resident")))
+    fn restore(&self, mut restore: Restore<'_>) -> Result<()> {
+        while let Some((replay, is_inside, recipe, cost, inputs)) = self.change(|state| {
+            let replay = (this_thread(), restore.next(&mut state.graph)?);
+            let ((recipe, cost, inputs), is_inside) =
+                (state.graph.recipe(replay.1), state.replays.contains(&replay));
+            let next = (replay, is_inside, recipe.clone(), cost, state.handles(inputs));
+            state.replays.push(replay);
+            Some(next)
         }) {
-            let outcome = replay(&recipe, &inputs);
+            let value = if is_inside { Err(Error::Cycle) } else { recipe.run(&inputs, true) };
+            let value =
+                contain(|| value.and_then(|value| value.charge_to(&self.budget).map(|()| Kept::new(value))));
             drop(inputs);
-            let mut value =
-                Some(outcome.inspect_err(|_| self.change(|state| restore.abandon(&mut state.graph)))?);
-            // If another thread was faster, `value` stays where it is, and is dropped after the lock.
-            self.change(|State { graph, sharers, figures, .. }| {
+            // If another thread was faster, the value stays here, and is dropped after the lock.
+            let mut value = value.map(Some);
+            self.change(|State { graph, tally, stats, replays, .. }| {
+                replays
+                    .swap_remove(replays.iter().position(|other| *other == replay).expect("it was pushed"));
+                let Ok(value) = &mut value else { return restore.abandon(graph) };
                 restore.done(graph, |id| {
-                    let value = value.take().expect("a recipe has one output");
-                    share(sharers, figures, id, &value);
-                    value
+                    value.take().inspect(|value| tally.add(block_of(value), id)).expect("it has one output")
                 });
-                figures.recomputations += 1;
-                figures.recompute_cost += cost;
+                stats.recomputations += 1;
+                stats.recompute_cost += cost;
             });
+            value?;
         }
-        Ok(lock(&self.0).handles(ids).expect("they are locked, and restored"))
-    }
-
-    /// Gives `name` to `value`. A pin stays with the name.
-    pub(crate) fn insert(&self, name: &str, value: V, cost: f64, recipe: Option<(R, &Lease<'_, V, R>)>) {
-        self.change(|State { graph, names, sharers, figures }| {
-            let origin = match recipe {
-                Some((recipe, inputs)) => Origin::Recipe(graph.add_recipe(recipe, cost, &inputs.ids)),
-                None => Origin::Replaceable,
-            };
-            graph.touch(&[]);
-            let bytes = value.bytes() as u64;
-            let id = graph.insert(value, bytes, cost, origin);
-            share(sharers, figures, id, graph.get(id).expect("it is new"));
-            let pinned = names.get(name).is_some_and(|old| old.pinned);
-            if pinned {
-                graph.lock(id);
-            }
-            if let Some(old) = names.insert(name.into(), Name { id, pinned }) {
-                old.release(graph);
-            }
-        });
-    }
-
-    pub(crate) fn room_for(&self, name: &str) -> Room<'_, V, R> {
-        let mut state = lock(&self.0);
-        let stuck_bytes = (state.figures.bytes as u64).saturating_sub(state.graph.evictable_bytes()) as usize;
-        let replaced = state.names.get(name).and_then(|&Name { id, pinned }| {
-            let (graph, value) = (&state.graph, state.graph.get(id)?);
-            let is_needed =
-                graph.locks(id) > pinned.into() || (graph.is_read(id) && graph.producer(id).is_none());
-            (!is_needed && value.owners() == 1).then(|| (id, value.bytes()))
-        });
-        let ids: SmallVec<_> = replaced.iter().map(|&(id, _)| id).collect();
-        ids.iter().for_each(|&id| state.graph.lock(id));
-        let replaced_bytes = replaced.map_or(0, |(_, bytes)| bytes);
-        Room { stuck_bytes, replaced_bytes, replaced: Lease { store: self, ids, values: SmallVec::new() } }
-    }
-
-    /// Pins or unpins a name, and returns whether it was pinned. To be pinned it must be resident.
-    pub(crate) fn set_pinned(&self, name: &str, pinned: bool) -> Option<bool> {
-        self.change(|State { graph, names, .. }| {
-            let name = names.get_mut(name).filter(|name| !pinned || graph.get(name.id).is_some())?;
-            match (name.pinned, pinned) {
-                (false, true) => graph.lock(name.id),
-                (true, false) => graph.unlock(name.id),
-                _ => {}
-            }
-            Some(std::mem::replace(&mut name.pinned, pinned))
-        })
-    }
-
-    pub(crate) fn remove(&self, name: &str) -> bool {
-        self.change(|state| state.names.remove(name).map(|name| name.release(&mut state.graph)).is_some())
-    }
-
-    pub(crate) fn clear(&self) {
-        self.change(|state| {
-            // In a fixed order, as it decides which slots later values get.
-            let mut names: Vec<_> = state.names.drain().map(|(_, name)| name).collect();
-            names.sort_unstable_by_key(|name| name.id);
-            names.into_iter().for_each(|name| name.release(&mut state.graph));
-        });
-    }
-
-    /// `None` if `name` cannot be had; otherwise whether it is resident.
-    pub(crate) fn residence(&self, name: &str) -> Option<bool> {
-        let state = lock(&self.0);
-        let id = state.names.get(name)?.id;
-        state.graph.is_restorable(id).then(|| state.graph.get(id).is_some())
-    }
-
-    pub(crate) fn figures(&self) -> Figures {
-        let state = lock(&self.0);
-        Figures { names: state.names.len(), ..state.figures }
-    }
-
-    /// The cost per byte of what would be evicted next.
-    pub(crate) fn restore_cost(&self) -> Option<f64> {
-        lock(&self.0).victim().map(|victim| victim.cost_per_byte)
-    }
-
-    /// Frees one storage, by evicting every value on it, and returns its bytes.
-    pub(crate) fn evict(&self) -> Option<usize> {
-        self.change(|state| {
-            let value = state.graph.get(state.victim()?.id)?;
-            let bytes = value.bytes();
-            for id in state.sharers[&value.identity()].clone() {
-                state.graph.evict(id);
-                state.figures.evictions += 1;
-            }
-            Some(bytes)
-        })
+        Ok(())
     }
 }
 
-impl<V: Handle, R> State<V, R> {
-    fn find(&self, name: &str) -> Result<ValueId> {
+impl<M: Memory> State<M> {
+    pub(super) fn find(&self, name: &str) -> Result<ValueId> {
         match self.names.get(name) {
             Some(&Name { id, .. }) if self.graph.is_restorable(id) => Ok(id),
-            Some(_) => Err(Error::Evicted(name.into())),
-            None => Err(Error::NotFound(name.into())),
+            None if !self.lost_names.1 => Err(Error::NotFound(name.into())),
+            _ => Err(Error::Evicted(name.into())),
         }
     }
 
-    /// `None` unless all are resident.
-    fn handles(&self, ids: &[ValueId]) -> Option<SmallVec<[V; 2]>> {
-        let resident = ids.iter().all(|&id| self.graph.get(id).is_some());
-        resident.then(|| ids.iter().filter_map(|&id| self.graph.get(id).cloned()).collect())
+    /// Removes names, in a fixed order, as that decides which slots later values get.
+    pub(super) fn forget(&mut self, goes: impl Fn(&Graph<Kept<M>, Arc<Recipe<M>>>, ValueId) -> bool) {
+        let mut names: Vec<_> =
+            self.names.extract_if(|_, name| goes(&self.graph, name.id)).map(|(_, name)| name).collect();
+        names.sort_unstable_by_key(|name| name.id);
+        names.into_iter().for_each(|name| name.release(&mut self.graph));
+        tally::shrink(&mut self.names);
     }
 
-    /// A value is in use if its storage has a handle that is not ours. New ones are made under the lock.
-    fn victim(&self) -> Option<Victim> {
-        self.graph.victim(|value| {
-            // A recipe that does not repeat itself can bring a value back with no storage.
-            let Some(sharers) = self.sharers.get(&value.identity()) else { return false };
-            value.owners() == sharers.len() && sharers.iter().all(|&id| self.graph.is_evictable(id))
-        })
+    fn handles(&self, ids: &[ValueId]) -> SmallVec<[AnyTensor<M>; 2]>
+    where
+        M: Clone,
+    {
+        ids.iter()
+            .map(|&id| AnyTensor::clone(self.graph.get(id).expect("it is locked, and restored")))
+            .collect()
     }
 
-    fn collect(&mut self) -> Garbage<V, R> {
-        let garbage = self.graph.take_garbage();
-        for (id, value) in garbage.values.iter().filter(|(_, value)| value.bytes() > 0) {
-            let sharers = self.sharers.get_mut(&value.identity()).expect("it was resident");
-            sharers.swap_remove(sharers.iter().position(|sharer| sharer == id).expect("it was resident"));
-            if sharers.is_empty() {
-                self.sharers.remove(&value.identity());
-                self.figures.bytes -= value.bytes();
-            }
-        }
-        garbage
+    /// The value of `name`, if losing its name would free it.
+    fn replaceable(&self, name: &str) -> Option<ValueId> {
+        let (&Name { id, pinned }, graph) = (self.names.get(name)?, &self.graph);
+        let is_needed =
+            graph.locks(id) > pinned.into() || (graph.is_read(id) && graph.producer(id).is_none());
+        (!is_needed && graph.get(id)?.storage().owners() == 1).then_some(id)
     }
-}
 
-/// Notes that `value` becomes resident.
-fn share<V: Handle>(
-    sharers: &mut HashMap<u64, SmallVec<[ValueId; 1]>>,
-    figures: &mut Figures,
-    id: ValueId,
-    value: &V,
-) {
-    if value.bytes() > 0 {
-        let sharers = sharers.entry(value.identity()).or_default();
-        figures.bytes += if sharers.is_empty() { value.bytes() } else { 0 };
-        sharers.push(id);
+    /// Values on one storage go together. Only what can come back goes while another policy shares it.
+    fn may_go(&self, value: &Kept<M>, is_loss: bool) -> bool {
+        let sharers = self.tally.sharers(block_of(value));
+        let may_go = |&id| self.graph.is_evictable(id) && (is_loss || self.graph.producer(id).is_some());
+        value.is_idle()
+            && (!is_loss || value.storage().owners() == sharers.len())
+            && sharers.iter().all(may_go)
+    }
+
+    fn victim(&self, is_loss: bool) -> Option<Victim> {
+        let may_go = |value: &Kept<M>| self.may_go(value, is_loss);
+        if is_loss { self.graph.sacrifice(may_go) } else { self.graph.victim(may_go) }
     }
 }
 
-impl<V: Handle, R> Room<'_, V, R> {
-    /// Evicts the value that `name` is about to lose, pinned or not, unless another thread took it up since.
-    pub(crate) fn vacate(mut self, name: &str) {
-        let Some(id) = self.replaced.ids.pop() else { return };
-        self.replaced.store.change(|State { graph, names, .. }| {
-            let entry = names.get(name).filter(|entry| entry.id == id);
-            let pinned = entry.is_some_and(|entry| entry.pinned);
-            graph.unlock_and_free(id);
-            if pinned {
-                graph.unlock(id);
-            }
-            if entry.is_some() && graph.is_evictable(id) {
-                graph.evict(id);
-            }
-            if pinned {
-                graph.lock(id);
-            }
+impl<M: Memory + Send + Sync> Holder for Store<M> {
+    fn name(&self) -> &str {
+        "the checkpointer"
+    }
+
+    fn held_bytes(&self) -> usize {
+        self.lock().tally.bytes
+    }
+
+    fn cost(&self) -> Option<f64> {
+        Some(self.lock().victim(false)?.cost_per_byte)
+    }
+
+    fn give(&self, _wanted_bytes: usize) -> bool {
+        self.evict(false)
+    }
+
+    fn cost_of_loss(&self) -> Option<f64> {
+        Some(self.lock().victim(true)?.cost_per_byte)
+    }
+
+    fn pledge(&self, wanted_bytes: usize, during: Flight) -> usize {
+        let (mut state, mut seen, mut bytes) = (self.lock(), HashSet::new(), 0);
+        state.pledged = Some(during);
+        state.graph.losable().filter(|value| state.may_go(value, true)).any(|value| {
+            bytes += if seen.insert(block_of(value)) { value.storage_bytes() } else { 0 };
+            bytes += value.books.1.as_ref().map_or(0, |charge| charge.bytes());
+            bytes >= wanted_bytes
         });
+        bytes
+    }
+
+    fn lose(&self) {
+        self.evict(true);
     }
 }
 
 impl Name {
-    fn release<V, R>(self, graph: &mut Graph<V, R>) {
-        if self.pinned {
-            graph.unlock(self.id);
-        }
+    pub(super) fn release<V, R>(self, graph: &mut Graph<V, R>) {
+        self.pinned.then(|| graph.unlock(self.id));
         graph.release(self.id);
     }
 }
 
-impl<V: Handle, R> Drop for Lease<'_, V, R> {
+impl<M: Memory> Drop for Lease<'_, M> {
     fn drop(&mut self) {
         self.values.clear();
         if !self.ids.is_empty() {

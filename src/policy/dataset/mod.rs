@@ -22,8 +22,6 @@
 //! ```
 
 mod cache;
-mod flights;
-mod lanes;
 mod observer;
 mod options;
 mod prefetch;
@@ -35,7 +33,6 @@ mod stats;
 mod store;
 #[cfg(feature = "tensorboard")]
 mod tensorboard;
-mod weight;
 
 pub use cache::DatasetCache;
 pub use observer::{Metric, Observer};

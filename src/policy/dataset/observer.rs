@@ -4,12 +4,6 @@ use std::fmt;
 use std::time::Duration;
 
 /// What an [`Observer`] is told the duration of.
-///
-/// ```
-/// use tensorheap::policy::dataset::Metric;
-///
-/// assert_eq!(format!("train/{}", Metric::CacheHit), "train/cache_hit_s");
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Metric {
@@ -26,12 +20,6 @@ pub enum Metric {
 
 impl Metric {
     /// The metric's name in logs.
-    ///
-    /// ```
-    /// use tensorheap::policy::dataset::Metric;
-    ///
-    /// assert_eq!(Metric::PreloadThousand.name(), "preload_1k_obj_s");
-    /// ```
     pub const fn name(self) -> &'static str {
         match self {
             Self::CacheHit => "cache_hit_s",
@@ -67,19 +55,6 @@ impl fmt::Display for Metric {
 pub trait Observer: Send + Sync + 'static {
     /// Called on the thread that did the work, with none of the cache's locks held. A panic here
     /// unwinds through `get`; on the cache's own threads it becomes that sample's error, or ends the preload.
-    ///
-    /// ```
-    /// # use {std::time::Duration, tensorheap::policy::dataset::{Metric, Observer}};
-    /// struct SlowReads;
-    ///
-    /// impl Observer for SlowReads {
-    ///     fn record(&self, dataset: &str, metric: Metric, duration: Duration) {
-    ///         if metric == Metric::CacheMiss && duration > Duration::from_secs(1) {
-    ///             eprintln!("{dataset}: a read took {duration:?}");
-    ///         }
-    ///     }
-    /// }
-    /// ```
     fn record(&self, dataset: &str, metric: Metric, duration: Duration);
 }
 

@@ -1,12 +1,17 @@
 //! How a cache is set up.
 
 use std::fmt;
+use std::num::NonZero;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use super::source::FnSource;
 use super::{DatasetCache, Id, Observer, Sample, Source};
 use crate::Result;
 use crate::arena::Budget;
-use crate::sync::Arc;
+
+/// Loads wait for disks as well as for cores: requests in flight, against samples in flight.
+const DEFAULT_THREADS: RangeInclusive<usize> = 8..=64;
 
 /// The limit of a cache that was given neither a limit nor a budget: useful on a laptop, against
 /// harmless in a small container.
@@ -57,12 +62,13 @@ pub struct DatasetOptions {
     pub(super) eviction: Eviction,
     cache: bool,
     pub(super) preload: bool,
-    pub(super) threads: Option<usize>,
+    pub(super) threads: usize,
     pub(super) observer: Option<Arc<dyn Observer>>,
 }
 
 impl Default for DatasetOptions {
     fn default() -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
         Self {
             name: "dataset".into(),
             max_bytes: None,
@@ -71,7 +77,7 @@ impl Default for DatasetOptions {
             eviction: Eviction::default(),
             cache: true,
             preload: false,
-            threads: None,
+            threads: cores.clamp(*DEFAULT_THREADS.start(), *DEFAULT_THREADS.end()),
             observer: None,
         }
     }
@@ -79,58 +85,25 @@ impl Default for DatasetOptions {
 
 impl DatasetOptions {
     /// The defaults: 1 GiB, no eviction, no preloading.
-    ///
-    /// ```
-    /// # use tensorheap::policy::dataset::DatasetOptions;
-    /// let cache = DatasetOptions::new().build_fn(0..10, |&id: &u8| Ok(vec![id; 16]));
-    /// assert_eq!(cache.stats().max_bytes, 1 << 30);
-    /// ```
     pub fn new() -> Self {
         Self::default()
     }
 
     /// What the observer and out-of-memory errors call the dataset. By default, `dataset`.
-    ///
-    /// ```
-    /// # use tensorheap::policy::dataset::DatasetOptions;
-    /// let cache = DatasetOptions::new().name("train").build_fn(0..10, |&id: &u8| Ok(vec![id; 16]));
-    /// assert_eq!(cache.name(), "train");
-    /// ```
-    pub fn name(mut self, name: impl Into<String>) -> Self {
-        self.name = name.into();
-        self
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..self }
     }
 
     /// The most that the kept samples may hold. By default the [`budget`](Self::budget)'s limit, or
     /// with no budget, 1 GiB.
-    ///
-    /// ```
-    /// # use tensorheap::policy::dataset::DatasetOptions;
-    /// let cache = DatasetOptions::new().max_bytes(40).build_fn(0..10, |&id: &u8| Ok(vec![id; 16]));
-    /// cache.preload().wait();
-    /// assert_eq!(cache.stats().held_bytes, 32);
-    /// ```
-    pub fn max_bytes(mut self, bytes: usize) -> Self {
-        self.max_bytes = Some(bytes);
-        self
+    pub fn max_bytes(self, bytes: usize) -> Self {
+        Self { max_bytes: Some(bytes), ..self }
     }
 
     /// Counts the kept samples against a budget that others share, such as a manager's. The cache
     /// takes only room that is free, and gives samples back when another needs the room.
-    ///
-    /// ```
-    /// # use tensorheap::{arena::Budget, policy::dataset::DatasetOptions};
-    /// let budget = Budget::new(160);
-    /// let options = DatasetOptions::new().budget(budget.clone());
-    /// let cache = options.build_fn(0..10, |&id: &u8| Ok(vec![id; 16]));
-    /// cache.preload().wait();
-    /// let _activations = budget.charge(100)?;
-    /// assert_eq!(cache.stats().samples, 3);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
-    pub fn budget(mut self, budget: Budget) -> Self {
-        self.budget = Some(budget);
-        self
+    pub fn budget(self, budget: Budget) -> Self {
+        Self { budget: Some(budget), ..self }
     }
 
     /// What loading a byte again costs, in the unit of the costs that the budget's other holders
@@ -150,98 +123,47 @@ impl DatasetOptions {
     /// assert!(remote.peek(&0).is_some() && local.peek(&0).is_none());
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
-    pub fn cost_per_byte(mut self, cost: f64) -> Self {
-        self.cost_per_byte = cost;
-        self
+    pub fn cost_per_byte(self, cost: f64) -> Self {
+        Self { cost_per_byte: cost, ..self }
     }
 
     /// What happens to a new sample when the cache is full.
-    ///
-    /// ```
-    /// # use tensorheap::policy::dataset::{DatasetOptions, Eviction};
-    /// let for_skewed_access = DatasetOptions::new().eviction(Eviction::LeastRecentlyUsed);
-    /// ```
-    pub fn eviction(mut self, eviction: Eviction) -> Self {
-        self.eviction = eviction;
-        self
+    pub fn eviction(self, eviction: Eviction) -> Self {
+        Self { eviction, ..self }
     }
 
     /// Whether samples are kept at all; by default they are. If not, every read loads, and a preload
     /// ends at once.
-    ///
-    /// ```
-    /// # use tensorheap::policy::dataset::DatasetOptions;
-    /// let cache = DatasetOptions::new().cache(false).build_fn(0..10, |&id: &u8| Ok(vec![id; 16]));
-    /// cache.get(&3)?;
-    /// assert!(cache.peek(&3).is_none());
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     #[doc(alias = "use_cache")]
-    pub fn cache(mut self, keep: bool) -> Self {
-        self.cache = keep;
-        self
+    pub fn cache(self, keep: bool) -> Self {
+        Self { cache: keep, ..self }
     }
 
     /// Whether a preload starts at construction; by default none does.
     /// [`DatasetCache::last_preload`] gives its handle.
-    ///
-    /// ```
-    /// # use tensorheap::policy::dataset::DatasetOptions;
-    /// let cache = DatasetOptions::new().preload(true).build_fn(0..10, |&id: &u8| Ok(vec![id; 16]));
-    /// assert_eq!(cache.last_preload().unwrap().wait().done, 10);
-    /// ```
     #[doc(alias = "preload_cache")]
-    pub fn preload(mut self, at_construction: bool) -> Self {
-        self.preload = at_construction;
-        self
+    pub fn preload(self, at_construction: bool) -> Self {
+        Self { preload: at_construction, ..self }
     }
 
     /// How many threads a preload or a prefetching iterator loads on. At least 1; by default one for
     /// each core, from 8 to 64. A network file system may want 50 whatever the cores.
-    ///
-    /// ```
-    /// # use tensorheap::policy::dataset::DatasetOptions;
-    /// let cache = DatasetOptions::new().max_bytes(32).threads(1).build_fn(0..10, |&id: &u8| Ok(vec![id; 16]));
-    /// cache.preload().wait();
-    /// assert!(cache.peek(&0).is_some() && cache.peek(&1).is_some());
-    /// ```
     #[doc(alias = "_determine_numprocs_preload")]
-    pub fn threads(mut self, threads: usize) -> Self {
-        self.threads = Some(threads.max(1));
-        self
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads: threads.max(1), ..self }
     }
 
     /// Who is told how long hits, misses and preloading take.
-    ///
-    /// ```
-    /// # use tensorheap::policy::dataset::DatasetOptions;
-    /// let logged = DatasetOptions::new().observer(|dataset: &str, metric, time| println!("{dataset}/{metric}: {time:?}"));
-    /// ```
-    pub fn observer(mut self, observer: impl Observer) -> Self {
-        self.observer = Some(Arc::new(observer));
-        self
+    pub fn observer(self, observer: impl Observer) -> Self {
+        Self { observer: Some(Arc::new(observer)), ..self }
     }
 
     /// A cache over `source`. See [`Source`] for one in full.
-    ///
-    /// ```
-    /// # use tensorheap::policy::dataset::{DatasetCache, DatasetOptions, Source};
-    /// fn validation_set<S: Source>(source: S) -> DatasetCache<S::Id, S::Sample> {
-    ///     DatasetOptions::new().name("validation").preload(true).build(source)
-    /// }
-    /// ```
     pub fn build<S: Source>(self, source: S) -> DatasetCache<S::Id, S::Sample> {
         DatasetCache::with_options(Box::new(source), self)
     }
 
     /// A cache over a closure. `ids` are collected now, and are those that a preload goes through.
-    ///
-    /// ```
-    /// # use tensorheap::policy::dataset::DatasetOptions;
-    /// let cache = DatasetOptions::new().build_fn(["cat", "dog"], |name| Ok(name.to_uppercase()));
-    /// assert_eq!(*cache.get(&"cat")?, "CAT");
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn build_fn<K: Id, V: Sample>(
         self,
         ids: impl IntoIterator<Item = K>,

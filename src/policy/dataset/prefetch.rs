@@ -3,15 +3,13 @@
 use std::collections::VecDeque;
 use std::fmt;
 use std::iter::{Fuse, FusedIterator};
-use std::thread::{self, JoinHandle};
+use std::sync::Arc;
 
 use super::shared::Shared;
 use super::{Id, Sample};
 use crate::Result;
 use crate::policy::contain;
-use crate::sync::atomic::{AtomicBool, Ordering};
-use crate::sync::mpsc::{self, Receiver, Sender, SyncSender};
-use crate::sync::{Arc, Mutex, lock};
+use crate::sync::{Crew, Order};
 
 /// The default window, in samples for each thread: threads that stay busy behind a slow sample,
 /// against memory.
@@ -21,7 +19,7 @@ const WINDOW_PER_THREAD: usize = 2;
 /// [`DatasetCache::prefetch`](super::DatasetCache::prefetch).
 ///
 /// Nothing happens before the first `next`, and threads start only for misses. Dropping it waits
-/// for the loads that have begun and skips the rest.
+/// for the loads that have begun, as dropping the cache does, and skips the rest.
 ///
 /// ```
 /// use tensorheap::policy::dataset::DatasetCache;
@@ -41,29 +39,22 @@ pub struct Prefetch<'a, K: Id, V: Sample, I> {
     ahead: VecDeque<(K, Slot<V>)>,
     window: Option<usize>,
     threads: usize,
-    crew: Option<Crew<K, V>>,
+    crew: Crew,
 }
 
 enum Slot<V> {
     Ready(Result<Arc<V>>),
-    Ordered(Receiver<Result<Arc<V>>>),
+    Ordered(Order<Result<Arc<V>>>),
 }
 
 impl<'a, K: Id, V: Sample, I: Iterator<Item = K>> Prefetch<'a, K, V, I> {
     pub(super) fn new(shared: &'a Arc<Shared<K, V>>, ids: I) -> Self {
-        let threads = shared.threads;
-        Self { shared, ids: ids.fuse(), ahead: VecDeque::new(), window: None, threads, crew: None }
+        let threads = shared.options.threads;
+        Self { shared, ids: ids.fuse(), ahead: VecDeque::new(), window: None, threads, crew: Crew::default() }
     }
 
     /// Holds at most this many samples, queued, loading and finished together, the one being
     /// waited for included. At least 1; by default twice the threads.
-    ///
-    /// ```
-    /// # use tensorheap::policy::dataset::DatasetCache;
-    /// let cache = DatasetCache::from_fn(0..100, 1 << 20, |&id: &u8| Ok(vec![id; 16]));
-    /// cache.prefetch(0..100).window(4).next();
-    /// assert!(cache.stats().loads <= 4);
-    /// ```
     pub fn window(mut self, samples: usize) -> Self {
         self.window = Some(samples.max(1));
         self
@@ -71,33 +62,25 @@ impl<'a, K: Id, V: Sample, I: Iterator<Item = K>> Prefetch<'a, K, V, I> {
 
     /// Loads on at most this many threads, in place of the cache's
     /// [`threads`](super::DatasetOptions::threads). At least 1.
-    ///
-    /// ```
-    /// # use tensorheap::policy::dataset::DatasetCache;
-    /// let cache = DatasetCache::from_fn(0..100, 1 << 20, |&id: &u8| Ok(vec![id; 16]));
-    /// assert_eq!(cache.prefetch(0..100).threads(2).count(), 100);
-    /// ```
     pub fn threads(mut self, threads: usize) -> Self {
         self.threads = threads.max(1);
         self
     }
 
     fn order(&mut self, id: &K) -> Slot<V> {
-        let shared = self.shared;
-        if let Some(sample) = shared.hit(id) {
+        if let Some(sample) = self.shared.hit(id) {
             return Slot::Ready(Ok(sample));
         }
-        let crew = self.crew.get_or_insert_with(Crew::new);
-        if crew.workers.len() < self.threads {
-            crew.hire(shared);
-        }
+        let (shared, ours) = (self.shared.clone(), id.clone());
+        let order = self.crew.order(self.threads, move || read(&shared, &ours));
         // Where the system has no thread to give, the caller's will do.
-        if crew.workers.is_empty() {
-            Slot::Ready(shared.get(id))
-        } else {
-            Slot::Ordered(crew.order(id.clone()))
-        }
+        order.map_or_else(|_| Slot::Ready(read(self.shared, id)), Slot::Ordered)
     }
+}
+
+/// The observer may panic too.
+fn read<K: Id, V: Sample>(shared: &Shared<K, V>, id: &K) -> Result<Arc<V>> {
+    contain(|| shared.hit(id).map_or_else(|| shared.miss(id), Ok))
 }
 
 impl<K: Id, V: Sample, I: Iterator<Item = K>> Iterator for Prefetch<'_, K, V, I> {
@@ -114,9 +97,11 @@ impl<K: Id, V: Sample, I: Iterator<Item = K>> Iterator for Prefetch<'_, K, V, I>
         let (id, slot) = self.ahead.pop_front()?;
         let sample = match slot {
             Slot::Ready(sample) => sample,
-            Slot::Ordered(reply) => {
-                reply.recv().expect("workers answer every order until the crew is dropped")
-            }
+            Slot::Ordered(order) => order
+                .wait()
+                // That worker is stuck until we go on, so later orders may find none: a new crew takes over.
+                .inspect_err(|_| self.crew = Crew::default())
+                .and_then(|sample| sample.unwrap_or_else(|| read(self.shared, &id))),
         };
         Some((id, sample))
     }
@@ -133,68 +118,6 @@ impl<K: Id, V: Sample, I: Iterator<Item = K>> FusedIterator for Prefetch<'_, K, 
 
 impl<K: Id, V: Sample, I> fmt::Debug for Prefetch<'_, K, V, I> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Prefetch")
-            .field("ahead", &self.ahead.len())
-            .field("threads", &self.threads)
-            .finish_non_exhaustive()
-    }
-}
-
-type Order<K, V> = (K, SyncSender<Result<Arc<V>>>);
-
-/// The threads of one iterator. They take orders first come, first served.
-struct Crew<K, V> {
-    /// `None` once dismissed, which wakes the idle.
-    orders: Option<Sender<Order<K, V>>>,
-    inbox: Arc<Inbox<K, V>>,
-    workers: Vec<JoinHandle<()>>,
-}
-
-struct Inbox<K, V> {
-    orders: Mutex<Receiver<Order<K, V>>>,
-    dismissed: AtomicBool,
-}
-
-impl<K: Id, V: Sample> Crew<K, V> {
-    fn new() -> Self {
-        let (orders, receiver) = mpsc::channel();
-        let inbox = Inbox { orders: Mutex::new(receiver), dismissed: AtomicBool::new(false) };
-        Self { orders: Some(orders), inbox: Arc::new(inbox), workers: Vec::new() }
-    }
-
-    fn hire(&mut self, shared: &Arc<Shared<K, V>>) {
-        let (shared, inbox) = (Arc::clone(shared), Arc::clone(&self.inbox));
-        let worker = thread::Builder::new().name("prefetch".into()).spawn(move || {
-            while let Some((id, reply)) = inbox.take() {
-                // The observer may panic too. If nobody listens any more, the sample is dropped.
-                let _ = reply.send(contain(|| shared.get(&id)));
-            }
-        });
-        self.workers.extend(worker.ok());
-    }
-
-    fn order(&self, id: K) -> Receiver<Result<Arc<V>>> {
-        let (reply, replies) = mpsc::sync_channel(1);
-        if let Some(orders) = &self.orders {
-            orders.send((id, reply)).expect("the crew holds the inbox");
-        }
-        replies
-    }
-}
-
-impl<K, V> Inbox<K, V> {
-    fn take(&self) -> Option<Order<K, V>> {
-        lock(&self.orders).recv().ok().filter(|_| !self.dismissed.load(Ordering::Relaxed))
-    }
-}
-
-impl<K, V> Drop for Crew<K, V> {
-    fn drop(&mut self) {
-        self.inbox.dismissed.store(true, Ordering::Relaxed);
-        self.orders = None;
-        for worker in self.workers.drain(..) {
-            // The panic hook has already reported a worker's panic.
-            let _ = worker.join();
-        }
+        f.debug_struct("Prefetch").field("ahead", &self.ahead.len()).finish_non_exhaustive()
     }
 }

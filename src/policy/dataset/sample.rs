@@ -1,14 +1,15 @@
 //! What can be cached, and how it is weighed.
 
 use std::collections::{BTreeMap, HashMap};
+use std::hash::{Hash, Hasher};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::weight::{Block, Weight};
+use super::super::tally::{Block, block_of, overhead};
 use crate::arena::{Budget, Charge};
-use crate::sync::Arc;
-use crate::tensor::{AnyTensor, Element, Memory, Tensor};
+use crate::tensor::{AnyTensor, Element, Memory, STORAGE_OVERHEAD, Tensor};
 
 /// What a load gives: a value that can say how much memory it keeps alive.
 ///
@@ -41,35 +42,11 @@ use crate::tensor::{AnyTensor, Element, Memory, Tensor};
 /// ```
 pub trait Sample: Send + Sync + 'static {
     /// Puts on the scale what this value points to, but not the value itself.
-    ///
-    /// ```
-    /// # use tensorheap::policy::dataset::{Sample, Scale};
-    /// struct Tokens(Vec<u32>);
-    ///
-    /// impl Sample for Tokens {
-    ///     fn weigh(&self, scale: &mut Scale) {
-    ///         self.0.weigh(scale);
-    ///     }
-    /// }
-    /// ```
     fn weigh(&self, scale: &mut Scale);
 }
 
 /// Adds up what a [`Sample`] keeps alive. A tensor weighs its whole storage, which counts once however
 /// many tensors or samples share it.
-///
-/// ```
-/// use tensorheap::policy::dataset::{Sample, Scale};
-///
-/// struct Captioned(tensorheap::tensor::Tensor<u8>, String);
-///
-/// impl Sample for Captioned {
-///     fn weigh(&self, scale: &mut Scale) {
-///         self.0.weigh(scale);
-///         self.1.weigh(scale);
-///     }
-/// }
-/// ```
 #[derive(Debug, Default)]
 pub struct Scale {
     own_bytes: usize,
@@ -97,31 +74,82 @@ impl Scale {
     }
 }
 
-pub(super) fn weigh<V: Sample>(sample: &V) -> Weight {
-    let mut scale = Scale::default();
-    sample.weigh(&mut scale);
-    // Were it free, there would be no bound on how many are kept.
-    if scale.own_bytes == 0 && scale.blocks.is_empty() {
-        scale.add_bytes(size_of::<V>().max(1));
-    }
-    Weight::new(scale.own_bytes, scale.blocks)
+/// The size of a few tensors' handles and a label.
+const HANDLES_BYTES: usize = 1024;
+
+/// What one kept sample keeps alive.
+#[derive(Default)]
+pub(super) struct Weight {
+    /// Bytes that are the sample's or its entry's alone.
+    pub(super) own_bytes: usize,
+    /// Its bookkeeping, whether or not that counts.
+    pub(super) books: usize,
+    /// No two are the same.
+    pub(super) blocks: SmallVec<[Block; 2]>,
+    /// For the own bytes. A tensor's charge lives with its storage.
+    charge: Option<Charge>,
 }
 
-/// Has `budget` count the sample, if there is free room: each tensor until its storage is freed, and the
-/// other bytes until the result is dropped.
-pub(super) fn charge_if_free(sample: &impl Sample, weight: &Weight, budget: &Budget) -> Option<Charge> {
-    let charge = budget.charge_if_free(weight.own_bytes)?;
-    let mut scale = Scale { adopter: Some(budget.clone()), ..Scale::default() };
-    sample.weigh(&mut scale);
-    scale.adopter.and(Some(charge))
+impl Weight {
+    /// An entry costs `entry_bytes` by itself, and stands beside the bookkeeping of the `others`.
+    pub(super) fn of<V: Sample>(id: &impl Hash, sample: &V, others: usize, entry_bytes: usize) -> Self {
+        let (mut scale, mut id_bytes) = (Scale::default(), Length(0));
+        sample.weigh(&mut scale);
+        id.hash(&mut id_bytes);
+        let Scale { own_bytes, mut blocks, .. } = scale;
+        blocks.sort_unstable();
+        blocks.dedup();
+        // A few handles and labels are bookkeeping. A large value, or one that points to nothing, is the data itself.
+        let is_data = size_of::<V>() > HANDLES_BYTES || (own_bytes == 0 && blocks.is_empty());
+        let (data, handles) = if is_data { (size_of::<V>().max(1), 0) } else { (0, size_of::<V>()) };
+        let books = entry_bytes
+            + handles
+            + 2 * id_bytes.0
+            + blocks.len() * (STORAGE_OVERHEAD + 3 * size_of::<Block>());
+        Self {
+            own_bytes: own_bytes.saturating_add(data + overhead(others, books)),
+            books,
+            blocks,
+            charge: None,
+        }
+    }
+
+    pub(super) fn bytes_where(&self, counts: impl Fn(Block) -> bool) -> usize {
+        self.blocks
+            .iter()
+            .filter(|&&block| counts(block))
+            .fold(self.own_bytes, |sum, block| sum.saturating_add(block.1))
+    }
+
+    /// Has `budget` count the sample, if there is free room.
+    pub(super) fn charge_if_free(&mut self, sample: &impl Sample, budget: &Budget) -> bool {
+        self.charge = budget.charge_if_free(self.own_bytes).filter(|_| {
+            let mut scale = Scale { adopter: Some(budget.clone()), ..Scale::default() };
+            sample.weigh(&mut scale);
+            scale.adopter.is_some()
+        });
+        self.charge.is_some()
+    }
+}
+
+/// Measures an id by what it hashes, which for strings and paths is their text.
+struct Length(usize);
+
+impl Hasher for Length {
+    fn write(&mut self, bytes: &[u8]) {
+        self.0 += bytes.len();
+    }
+
+    fn finish(&self) -> u64 {
+        self.0 as u64
+    }
 }
 
 impl<M: Memory + Send + Sync + 'static> Sample for AnyTensor<M> {
     fn weigh(&self, scale: &mut Scale) {
-        let storage = self.storage();
-        if storage.bytes() > 0 {
-            scale.blocks.push(Block { address: storage.address(), bytes: storage.bytes() });
-            scale.adopter.take_if(|budget| !storage.charge_if_free(budget));
+        if self.storage_bytes() > 0 {
+            scale.blocks.push(block_of(self));
+            scale.adopter.take_if(|budget| !self.storage().account().cover_if_free(budget));
         }
     }
 }
@@ -135,7 +163,8 @@ impl<T: Element, M: Memory + Send + Sync + 'static> Sample for Tensor<T, M> {
 #[cfg(feature = "ndarray")]
 impl<T: Element, D: ndarray::Dimension + 'static> Sample for ndarray::Array<T, D> {
     fn weigh(&self, scale: &mut Scale) {
-        scale.add_bytes(self.len() * size_of::<T>());
+        // An array that was sliced in place keeps all its elements, and only a copy can be asked how many.
+        scale.add_bytes(self.clone().into_raw_vec_and_offset().0.len() * size_of::<T>());
     }
 }
 
@@ -221,26 +250,20 @@ impl<T: Sample + ?Sized> Sample for Arc<T> {
     }
 }
 
-impl<K: Sample, V: Sample> Sample for BTreeMap<K, V> {
-    fn weigh(&self, scale: &mut Scale) {
-        weigh_map(self, self.len(), scale);
-    }
+/// Implements it for a map that has `$slots` for its pairs.
+macro_rules! maps {
+    ($($map:ident<K, V $(, $hasher:ident)?>: $slots:expr;)*) => {$(
+        impl<K: Sample, V: Sample $(, $hasher: Send + Sync + 'static)?> Sample for $map<K, V $(, $hasher)?> {
+            fn weigh(&self, scale: &mut Scale) {
+                scale.add_bytes($slots(self) * size_of::<(K, V)>());
+                self.iter().for_each(|(key, value)| _ = (key.weigh(scale), value.weigh(scale)));
+            }
+        }
+    )*};
 }
 
-impl<K: Sample, V: Sample, S: Send + Sync + 'static> Sample for HashMap<K, V, S> {
-    fn weigh(&self, scale: &mut Scale) {
-        weigh_map(self, self.capacity(), scale);
-    }
-}
-
-fn weigh_map<'a, K: Sample, V: Sample>(
-    map: impl IntoIterator<Item = (&'a K, &'a V)>,
-    slots: usize,
-    scale: &mut Scale,
-) {
-    scale.add_bytes(slots * size_of::<(K, V)>());
-    for (key, value) in map {
-        key.weigh(scale);
-        value.weigh(scale);
-    }
+maps! {
+    // A node has room for eleven, and is about half full.
+    BTreeMap<K, V>: |map: &Self| 11 * map.len().div_ceil(6);
+    HashMap<K, V, S>: |map: &Self| map.capacity().div_ceil(7) * 8;
 }

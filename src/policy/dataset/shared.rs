@@ -1,76 +1,70 @@
 //! What a cache shares with its threads and its budget: the path from a miss to a kept sample.
 //!
-//! Locks are taken in this order: the table of flights, then the store. The loader, the observer,
-//! the budget and a sample's destructor run under neither.
+//! One lock guards the samples and the loads in flight. So a thread finds the one or the other, and a load that began
+//! before an id was forgotten is not kept after it. The loader, the observer and a sample's destructor run outside it.
 
 use std::borrow::Borrow;
 use std::hash::Hash;
-use std::num::NonZero;
-use std::ops::RangeInclusive;
-use std::thread;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use super::flights::{Flights, Leader};
-use super::sample::{charge_if_free, weigh};
+use hashbrown::HashMap;
+
+use super::super::{contain, discard};
+use super::sample::Weight;
 use super::source::AnySource;
-use super::store::{Admission, Parcel, Store, this_thread};
-use super::{DatasetOptions, DatasetStats, Id, Metric, Observer, Sample};
-use crate::arena::{Budget, Reclaim};
-use crate::policy::contain;
-use crate::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use crate::sync::{Arc, Mutex, lock};
-use crate::{Error, Result};
-
-/// Loads wait for disks as well as for cores: requests in flight, against samples in flight.
-const DEFAULT_THREADS: RangeInclusive<usize> = 8..=64;
-
-type Outcome<V> = Result<(Arc<V>, Admission)>;
+use super::store::Store;
+use super::{DatasetOptions, DatasetStats, Eviction, Id, Metric, Sample};
+use crate::Result;
+use crate::arena::{Budget, Holder};
+use crate::sync::{Flight, Leader, Lock};
 
 pub(super) struct Shared<K, V> {
-    pub(super) name: String,
     pub(super) source: Box<dyn AnySource<K, V>>,
+    pub(super) options: DatasetOptions,
+    pub(super) state: Lock<State<K, V>>,
+    /// Ticks at each hit and each insertion.
+    clock: AtomicU64,
+}
+
+pub(super) struct State<K, V> {
     pub(super) store: Store<K, V>,
-    pub(super) flights: Flights<K, Outcome<V>>,
-    pub(super) limit: usize,
-    pub(super) threads: usize,
-    observer: Option<Arc<dyn Observer>>,
-    budget: Option<Budget>,
-    cost_per_byte: f64,
+    pub(super) loads: HashMap<K, Load<V>>,
+    stats: DatasetStats,
+    insertions: u64,
     /// How often the budget has taken memory back.
-    reclaims: AtomicU64,
-    /// The figures of misses and loads. The store has the rest.
-    loading: Mutex<DatasetStats>,
+    pub(super) reclaims: u64,
+}
+
+/// The sample has a cell of its own, so that a preload can wait for the outcome without keeping it alive.
+pub(super) type Load<V> = (Flight, Arc<OnceLock<Result<Admission>>>, Arc<OnceLock<Arc<V>>>);
+
+/// What became of a loaded sample.
+#[derive(Clone, Copy)]
+pub(super) enum Admission {
+    /// Or it was invalidated while it loaded.
+    Kept,
+    /// It is larger than the whole limit.
+    Oversized,
+    NoRoom,
+}
+
+impl<K, V> Shared<K, V> {
+    pub(super) fn clear(&self) {
+        let mut state = self.state.lock();
+        let garbage = (std::mem::replace(&mut state.store, Store::new()), std::mem::take(&mut state.loads));
+        discard(state, garbage, &self.options.budget);
+    }
 }
 
 impl<K: Id, V: Sample> Shared<K, V> {
     pub(super) fn new(source: Box<dyn AnySource<K, V>>, options: DatasetOptions) -> Arc<Self> {
-        let (limit, cores) = (options.limit(), thread::available_parallelism().map_or(1, NonZero::get));
-        let shared = Arc::new(Self {
-            name: options.name,
-            source,
-            store: Store::new(limit, options.eviction, cores),
-            flights: Flights::new(),
-            limit,
-            threads: options.threads.unwrap_or(cores.clamp(*DEFAULT_THREADS.start(), *DEFAULT_THREADS.end())),
-            observer: options.observer,
-            budget: options.budget,
-            // Zero is for memory whose content nobody needs.
-            cost_per_byte: options.cost_per_byte.max(f64::MIN_POSITIVE),
-            reclaims: AtomicU64::new(0),
-            loading: Mutex::default(),
-        });
-        if let Some(budget) = &shared.budget {
-            budget.register(&shared);
-        }
+        let (loads, stats, insertions, reclaims, clock) = Default::default();
+        let state = Lock::new(State { store: Store::new(), loads, stats, insertions, reclaims });
+        let shared = Arc::new(Self { source, options, state, clock });
+        shared.options.budget.iter().for_each(|budget| budget.enrol(&shared));
         shared
-    }
-
-    #[inline]
-    pub(super) fn get<Q: Hash + Eq + ToOwned<Owned = K> + ?Sized>(&self, id: &Q) -> Result<Arc<V>>
-    where
-        K: Borrow<Q>,
-    {
-        self.hit(id).map_or_else(|| self.miss(&id.to_owned()), Ok)
     }
 
     /// The first half of a read. Counts nothing unless it finds the sample.
@@ -79,145 +73,156 @@ impl<K: Id, V: Sample> Shared<K, V> {
     where
         K: Borrow<Q>,
     {
-        if self.observer.is_none() { self.store.get(id) } else { self.timed_hit(id) }
+        let began = self.options.observer.is_some().then(Instant::now);
+        let sample = self.state.read().store.entries.get(id).map(|entry| {
+            let now = self.clock.fetch_add(1, Relaxed);
+            if self.options.eviction == Eviction::LeastRecentlyUsed {
+                entry.used_at.store(now, Relaxed);
+            }
+            entry.sample.clone()
+        })?;
+        began.inspect(|began| self.observe(Metric::CacheHit, began.elapsed()));
+        Some(sample)
     }
 
-    #[inline(never)]
-    fn timed_hit<Q: Hash + Eq + ?Sized>(&self, id: &Q) -> Option<Arc<V>>
-    where
-        K: Borrow<Q>,
-    {
+    /// The second half.
+    pub(super) fn miss(&self, id: &K) -> Result<Arc<V>> {
         let began = Instant::now();
-        self.store.get(id).inspect(|_| self.observe(Metric::CacheHit, began.elapsed()))
-    }
-
-    #[cold]
-    fn miss(&self, id: &K) -> Result<Arc<V>> {
-        let began = self.observer.is_some().then(Instant::now);
-        lock(&self.loading).misses += 1;
-        let outcome = self.fetch(id, self.store.evicts());
-        if let Some(began) = began {
-            self.observe(Metric::CacheMiss, began.elapsed());
-        }
-        outcome.map(|(sample, _)| sample)
-    }
-
-    pub(super) fn preload(&self, id: &K) -> Result<Admission> {
-        self.fetch(id, false).map(|(_, admission)| admission)
+        self.state.lock().stats.misses += 1;
+        let outcome = self.fetch(id, true);
+        self.observe(Metric::CacheMiss, began.elapsed());
+        outcome.map(|(_, sample)| sample.expect("a read gets the sample"))
     }
 
     pub(super) fn observe(&self, metric: Metric, duration: Duration) {
-        if let Some(observer) = &self.observer {
-            observer.record(&self.name, metric, duration);
-        }
-    }
-
-    pub(super) fn reclaims(&self) -> u64 {
-        self.reclaims.load(Relaxed)
+        self.options
+            .observer
+            .iter()
+            .for_each(|observer| observer.record(&self.options.name, metric, duration));
     }
 
     pub(super) fn stats(&self) -> DatasetStats {
-        let (loading, kept) = (*lock(&self.loading), self.store.figures());
-        DatasetStats {
-            hits: self.store.hits(),
-            evictions: kept.evictions,
-            samples: kept.samples,
-            held_bytes: kept.bytes,
-            peak_bytes: kept.peak_bytes,
-            max_bytes: self.limit,
-            ..loading
-        }
+        let State { store, stats, insertions, .. } = &*self.state.read();
+        let (hits, samples) = (self.clock.load(Relaxed) - insertions, store.entries.len());
+        DatasetStats { hits, samples, held_bytes: store.bytes(), max_bytes: self.options.limit(), ..*stats }
     }
 
-    /// Loads the sample, unless another thread is doing so or has just done so.
-    fn fetch(&self, id: &K, evict: bool) -> Outcome<V> {
-        let find = || self.store.peek(id).map(|sample| Ok((sample, Admission::Kept)));
-        let load = |leader: &Leader<'_, K, Outcome<V>>| {
-            let sample = Arc::new(self.load(id)?);
-            let admission = contain(|| Ok(self.admit(id, &sample, leader, evict)))?;
-            Ok((sample, admission))
-        };
-        self.flights.share(id, this_thread(), find, load).unwrap_or(Err(Error::Cycle))
-    }
-
-    fn load(&self, id: &K) -> Result<V> {
-        let began = Instant::now();
-        let sample = contain(|| self.source.load(id));
-        let time = began.elapsed();
-        let mut loading = lock(&self.loading);
-        loading.loads += 1;
-        loading.failed_loads += u64::from(sample.is_err());
-        loading.load_time += time;
-        loading.max_load_time = loading.max_load_time.max(time);
-        sample
-    }
-
-    fn admit(&self, id: &K, sample: &Arc<V>, leader: &Leader<'_, K, Outcome<V>>, evict: bool) -> Admission {
-        let weight = weigh(&**sample);
-        if weight.bytes() > self.limit {
-            return Admission::Oversized;
-        }
-        // Most misses of a full cache end here, having held up no reader.
-        if !evict && !self.store.has_room_for(&weight) {
-            return Admission::NoRoom;
-        }
-        let mut parcel = Parcel { sample: Arc::clone(sample), weight, charge: None };
-        if self.budget.as_ref().is_some_and(|budget| !self.charge(budget, &mut parcel, evict)) {
-            return Admission::NoRoom;
-        }
-        // Taken only if the load is current, so that a stale parcel is dropped outside the lock.
-        let (id, mut parcel) = (id.clone(), Some(parcel));
-        match leader.if_current(|| parcel.take().map(|parcel| self.store.insert(id, parcel, evict))).flatten()
-        {
-            Some(Ok(_evicted)) => Admission::Kept,
-            Some(Err(_refused)) => Admission::NoRoom,
-            None => Admission::Stale,
-        }
-    }
-
-    /// Finds the parcel room in the budget. If it may `evict`, that is at this cache's cost alone.
-    fn charge(&self, budget: &Budget, parcel: &mut Parcel<V>, evict: bool) -> bool {
-        // Judged first: an attempt that fails leaves some of the sample's tensors charged.
-        let may_evict =
-            evict && parcel.weight.bytes() <= budget.free_bytes().saturating_add(self.held_bytes());
+    /// Loads the sample, unless another thread is doing so or has just done so. Only a read gets it, or evicts for it.
+    pub(super) fn fetch(&self, id: &K, is_read: bool) -> Result<(Admission, Option<Arc<V>>)> {
         loop {
-            parcel.charge = charge_if_free(&*parcel.sample, &parcel.weight, budget);
-            if parcel.charge.is_some() {
-                return true;
+            let mut state = self.state.lock();
+            if let Some(entry) = state.store.entries.get(id) {
+                return Ok((Admission::Kept, is_read.then(|| entry.sample.clone())));
             }
-            if !(may_evict && self.store.evict_idle().is_some()) {
-                return false;
+            let (outcome, cell) = match state.loads.get(id).filter(|(flight, ..)| !flight.is_over()) {
+                Some((flight, outcome, cell)) => {
+                    let (flight, outcome, cell) =
+                        (flight.clone(), outcome.clone(), is_read.then(|| cell.clone()));
+                    drop(state);
+                    flight.wait().map(|()| (outcome, cell))?
+                }
+                None => {
+                    let leader = Leader::new();
+                    let (flight, outcome, cell): Load<V> = (leader.flight(), Arc::default(), Arc::default());
+                    state.loads.insert(id.clone(), (leader.flight(), outcome.clone(), cell.clone()));
+                    drop(state);
+                    let ours = is_read.then(|| cell.clone());
+                    _ = outcome.set(self.load(id, &flight, cell, is_read));
+                    (outcome, ours)
+                }
+            };
+            if let Some(outcome) = outcome.get() {
+                return Ok((outcome.clone()?, cell.and_then(|cell| cell.get().cloned())));
             }
         }
+    }
+
+    fn load(&self, id: &K, flight: &Flight, cell: Arc<OnceLock<Arc<V>>>, is_read: bool) -> Result<Admission> {
+        let began = Instant::now();
+        let loaded = contain(|| self.source.load(id));
+        // Dropped last: until then the sample may be charged, and not yet reclaimable.
+        let (time, _transit) = (began.elapsed(), Budget::transit(&self.options.budget));
+        let (cell, evict) = (cell, is_read && self.options.eviction == Eviction::LeastRecentlyUsed);
+        let (failed, sample) = (loaded.is_err(), loaded.map(|sample| cell.get_or_init(|| Arc::new(sample))));
+        let mut weighed = sample.and_then(|sample| contain(|| Ok((sample, self.weigh(id, sample, evict)))));
+        let mut evicted = Vec::new();
+
+        let State { store, loads, stats, insertions, .. } = &mut *self.state.lock();
+        (stats.loads, stats.failed_loads) = (stats.loads + 1, stats.failed_loads + u64::from(failed));
+        (stats.load_time, stats.max_load_time) = (stats.load_time + time, stats.max_load_time.max(time));
+        let is_current =
+            loads.get(id).is_some_and(|(current, ..)| current.is(flight)) && loads.remove(id).is_some();
+        let (sample, weight) = match &mut weighed {
+            Ok((sample, Ok(weight))) if is_current => (sample, weight),
+            Ok((_, admission)) => return Ok(admission.as_ref().err().copied().unwrap_or(Admission::Kept)),
+            Err(error) => return Err(error.clone()),
+        };
+        while !store.has_room_for(weight, self.options.limit()) {
+            let Some(victim) = evict.then(|| store.evict(self.options.eviction, false)).flatten() else {
+                return Ok(Admission::NoRoom);
+            };
+            evicted.push(victim);
+            stats.evictions += 1;
+        }
+        store.insert(id, sample.clone(), std::mem::take(weight), self.clock.fetch_add(1, Relaxed));
+        (*insertions, stats.peak_bytes) = (*insertions + 1, stats.peak_bytes.max(store.bytes()));
+        Ok(Admission::Kept)
+    }
+
+    /// Weighs a sample and finds it room in the budget. If it may `evict`, that is at this cache's cost alone.
+    fn weigh(&self, id: &K, sample: &V, evict: bool) -> Result<Weight, Admission> {
+        let (limit, books) = (self.options.limit(), self.state.read().store.books);
+        let mut weight = Weight::of(id, sample, books, Store::<K, V>::ENTRY_BYTES);
+        let bytes = weight.bytes_where(|_| true);
+        if bytes > limit {
+            return Err(Admission::Oversized);
+        }
+        if !evict && !self.state.read().store.has_room_for(&weight, limit) {
+            return Err(Admission::NoRoom);
+        }
+        let Some(budget) = &self.options.budget else { return Ok(weight) };
+        // Judged first: an attempt that fails leaves some of the sample's tensors charged.
+        let may_evict = evict && bytes <= budget.free_bytes().saturating_add(self.held_bytes());
+        while !weight.charge_if_free(sample, budget) {
+            if !(may_evict && self.evict_idle(1)) {
+                return Err(Admission::NoRoom);
+            }
+        }
+        Ok(weight)
+    }
+
+    /// Evicts samples that no reader holds, until that may have freed `wanted_bytes`.
+    fn evict_idle(&self, wanted_bytes: usize) -> bool {
+        let (mut state, mut evicted) = (self.state.lock(), Vec::new());
+        let before = state.store.bytes();
+        while before - state.store.bytes() < wanted_bytes
+            && let Some(victim) = state.store.evict(self.options.eviction, true)
+        {
+            evicted.push(victim);
+        }
+        let count = evicted.len() as u64;
+        state.stats.evictions += count;
+        discard(state, evicted, &self.options.budget);
+        count > 0
     }
 }
 
-impl<K: Id, V: Sample> Reclaim for Shared<K, V> {
+impl<K: Id, V: Sample> Holder for Shared<K, V> {
     fn name(&self) -> &str {
-        &self.name
+        &self.options.name
     }
 
     fn held_bytes(&self) -> usize {
-        self.store.figures().bytes
+        self.state.read().store.bytes()
     }
 
-    fn restore_cost(&self) -> Option<f64> {
-        (self.held_bytes() > 0).then_some(self.cost_per_byte)
+    /// Zero is for memory whose content nobody needs.
+    fn cost(&self) -> Option<f64> {
+        (self.held_bytes() > 0).then_some(self.options.cost_per_byte.max(f64::MIN_POSITIVE))
     }
 
-    /// Stops at the first sample that frees anything: the budget asks again if that was too little.
-    fn reclaim(&self, _wanted_bytes: usize) -> usize {
-        let Some(budget) = &self.budget else { return 0 };
-        while let Some(parcel) = self.store.evict_idle() {
-            self.reclaims.fetch_add(1, Relaxed);
-            // Only the budget knows whether some other tensor shares the storage.
-            let live_bytes = budget.stats().live_bytes;
-            drop(parcel);
-            let released = live_bytes.saturating_sub(budget.stats().live_bytes);
-            if released > 0 {
-                return released;
-            }
-        }
-        0
+    fn give(&self, wanted_bytes: usize) -> bool {
+        self.state.lock().reclaims += 1;
+        self.evict_idle(wanted_bytes)
     }
 }

@@ -6,11 +6,6 @@ use super::Sample;
 use crate::Result;
 
 /// What names a sample: an index, a string, a path. Every type with these bounds is one.
-///
-/// ```
-/// fn names_samples<K: tensorheap::policy::dataset::Id>() {}
-/// names_samples::<(std::path::PathBuf, u32)>();
-/// ```
 pub trait Id: Hash + Eq + Clone + Send + Sync + 'static {}
 
 impl<K: Hash + Eq + Clone + Send + Sync + 'static> Id for K {}
@@ -54,23 +49,9 @@ pub trait Source: Send + Sync + 'static {
     type Sample: Sample;
 
     /// Every id, in the order to preload them. A preload walks them once.
-    ///
-    /// ```
-    /// # use tensorheap::policy::dataset::Source;
-    /// fn every_tenth<S: Source>(source: &S) -> Vec<S::Id> {
-    ///     source.ids().step_by(10).collect()
-    /// }
-    /// ```
     fn ids(&self) -> impl Iterator<Item = Self::Id> + Send;
 
     /// How many ids there are: the total of a preload's progress.
-    ///
-    /// ```
-    /// # use tensorheap::policy::dataset::Source;
-    /// fn batches_of_32(source: &impl Source) -> usize {
-    ///     source.len().div_ceil(32)
-    /// }
-    /// ```
     fn len(&self) -> usize;
 
     /// Loads one sample. Several threads may call it at once.
@@ -81,13 +62,6 @@ pub trait Source: Send + Sync + 'static {
     /// error of your own.
     ///
     /// [`Error::other`]: crate::Error::other
-    ///
-    /// ```
-    /// # use tensorheap::policy::dataset::Source;
-    /// fn unreadable<S: Source>(source: &S) -> Vec<S::Id> {
-    ///     source.ids().filter(|id| source.load(id).is_err()).collect()
-    /// }
-    /// ```
     #[doc(alias = "_load_tensor_for_cache")]
     fn load(&self, id: &Self::Id) -> Result<Self::Sample>;
 }

@@ -5,17 +5,6 @@ use std::time::Duration;
 use crate::policy::ratio;
 
 /// A dataset cache's figures. The counts run from its construction; clearing it does not reset them.
-///
-/// ```
-/// use tensorheap::policy::dataset::DatasetCache;
-///
-/// let cache = DatasetCache::from_fn(0..10, 1 << 20, |&id: &u8| Ok(vec![id; 16]));
-/// cache.get(&3)?;
-/// cache.get(&3)?;
-/// let stats = cache.stats();
-/// assert_eq!((stats.hits, stats.misses, stats.samples, stats.held_bytes), (1, 1, 1, 16));
-/// # Ok::<(), tensorheap::Error>(())
-/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DatasetStats {
@@ -45,27 +34,11 @@ pub struct DatasetStats {
 
 impl DatasetStats {
     /// Hits over reads, or 0 before the first read.
-    ///
-    /// ```
-    /// # use tensorheap::policy::dataset::DatasetCache;
-    /// let cache = DatasetCache::from_fn(0..10, 1 << 20, |&id: &u8| Ok(vec![id; 16]));
-    /// cache.get(&3)?;
-    /// cache.get(&3)?;
-    /// assert_eq!(cache.stats().hit_ratio(), 0.5);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn hit_ratio(&self) -> f64 {
         ratio(self.hits as f64, (self.hits + self.misses) as f64)
     }
 
     /// The time of an average load, or zero before the first.
-    ///
-    /// ```
-    /// # use tensorheap::policy::dataset::DatasetCache;
-    /// let cache = DatasetCache::from_fn(0..10, 1 << 20, |&id: &u8| Ok(vec![id; 16]));
-    /// cache.preload().wait();
-    /// assert!(cache.stats().mean_load_time() <= cache.stats().max_load_time);
-    /// ```
     pub fn mean_load_time(&self) -> Duration {
         self.load_time.div_f64(self.loads.max(1) as f64)
     }

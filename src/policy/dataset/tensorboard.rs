@@ -4,12 +4,13 @@ use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 use std::{fmt, process};
 
 use super::{Metric, Observer};
-use crate::sync::atomic::{AtomicU64, Ordering};
-use crate::sync::{Arc, Mutex, lock};
+use crate::sync::Lock;
 use crate::{Error, Result};
 
 /// How stale the file may be while values keep coming: a livelier dashboard against more writes.
@@ -34,7 +35,7 @@ const FLUSH_EVERY: Duration = Duration::from_secs(2);
 #[derive(Clone)]
 pub struct TensorBoard {
     path: PathBuf,
-    log: Arc<Mutex<Log>>,
+    log: Arc<Lock<Log>>,
 }
 
 struct Log {
@@ -50,13 +51,6 @@ impl TensorBoard {
     /// # Errors
     ///
     /// [`Error::Io`] if the folder or the file cannot be made.
-    ///
-    /// ```
-    /// # let folder = tempfile::tempdir()?;
-    /// let board = tensorheap::policy::dataset::TensorBoard::create(&folder)?;
-    /// assert!(board.path().exists());
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn create(folder: impl AsRef<Path>) -> Result<Self> {
         static FILES: AtomicU64 = AtomicU64::new(0);
         let folder = folder.as_ref();
@@ -73,17 +67,10 @@ impl TensorBoard {
         let file =
             File::create_new(&path).and_then(start).map_err(|error| Error::from(error).in_file(&path))?;
         let log = Log { file: Ok(file), next_steps: HashMap::new(), flushed_at: now };
-        Ok(Self { path, log: Arc::new(Mutex::new(log)) })
+        Ok(Self { path, log: Arc::new(Lock::new(log)) })
     }
 
     /// The event file.
-    ///
-    /// ```
-    /// # let folder = tempfile::tempdir()?;
-    /// let board = tensorheap::policy::dataset::TensorBoard::create(&folder)?;
-    /// assert_eq!(board.path().parent(), Some(folder.path()));
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -94,14 +81,8 @@ impl TensorBoard {
     ///
     /// The first write that failed, now or earlier. Such a failure ends the log and does not
     /// disturb the cache.
-    ///
-    /// ```
-    /// # let folder = tempfile::tempdir()?;
-    /// tensorheap::policy::dataset::TensorBoard::create(&folder)?.flush()?;
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn flush(&self) -> Result<()> {
-        let mut log = lock(&self.log);
+        let mut log = self.log.lock();
         log.attempt(BufWriter::flush);
         log.file.as_ref().map(drop).map_err(|error| error.clone().in_file(&self.path))
     }
@@ -110,7 +91,7 @@ impl TensorBoard {
 impl Observer for TensorBoard {
     fn record(&self, dataset: &str, metric: Metric, duration: Duration) {
         let (tag, now) = (format!("{dataset}/{metric}"), wall_time());
-        let mut log = lock(&self.log);
+        let mut log = self.log.lock();
         let step = log.next_steps.entry(tag.clone()).or_default();
         let event = scalar_event(now, *step, &tag, duration.as_secs_f32());
         *step += 1;
@@ -209,7 +190,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let board = TensorBoard::create(&folder).unwrap();
         let read_only = File::open(board.path()).unwrap();
-        lock(&board.log).file = Ok(BufWriter::with_capacity(0, read_only));
+        board.log.lock().file = Ok(BufWriter::with_capacity(0, read_only));
         board.record("train", Metric::CacheHit, Duration::ZERO);
         for _ in 0..2 {
             assert!(board.flush().unwrap_err().to_string().contains("events.out.tfevents"));

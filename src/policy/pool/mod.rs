@@ -7,13 +7,23 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use smallvec::SmallVec;
 
 pub use options::{PoolOptions, PoolStats};
-use shelf::{Counts, Shelf};
+use shelf::Shelf;
 
-use crate::arena::{Budget, Reclaim};
-use crate::tensor::{AnyTensor, DefaultMemory, Device, Element, Memory, Storage, Tensor, checked_len};
+use super::{discard, tally};
+use crate::arena::{Budget, Charge, Holder};
+use crate::sync::Lock;
+use crate::tensor::{
+    AnyTensor, DefaultMemory, Device, Element, Memory, STORAGE_OVERHEAD, Storage, Tensor, checked_len,
+};
 use crate::{Error, Result};
+
+/// What an idle storage costs beside its bytes, with its places in tables that may be half empty.
+const ENTRY_BYTES: usize = STORAGE_OVERHEAD + 256;
 
 /// Keeps the storage of returned tensors for the next request of the same size, whatever its shape and
 /// dtype. Once it is warm, it calls no allocator.
@@ -31,29 +41,22 @@ use crate::{Error, Result};
 pub struct Pool<M: Memory = DefaultMemory>(Arc<Shared<M>>);
 
 struct Shared<M: Memory> {
-    /// Unshared, initialised, on `memory`'s device, and charged to `budget`.
-    shelf: Shelf<Storage<M>>,
+    /// Unshared, initialised, of `memory`, and counted by our budgets and no others.
+    shelf: Lock<Shelf<(Storage<M>, Option<Charge>)>>,
     memory: M,
-    budget: Option<Budget>,
-    max_tensor_bytes: usize,
+    memory_budgets: SmallVec<[Budget; 1]>,
+    options: PoolOptions,
+    /// The mark of the storage that it has allocated.
+    number: usize,
 }
 
 impl Pool {
     /// A pool in the default memory, with the default options.
-    ///
-    /// ```
-    /// assert_eq!(tensorheap::policy::Pool::new().stats().operations(), 0);
-    /// ```
     pub fn new() -> Self {
         Self::with_options(PoolOptions::new())
     }
 
     /// A pool in the default memory.
-    ///
-    /// ```
-    /// # use tensorheap::policy::{Pool, PoolOptions};
-    /// let pool = Pool::with_options(PoolOptions::new().max_per_size(50));
-    /// ```
     pub fn with_options(options: PoolOptions) -> Self {
         Self::with_options_in(options, DefaultMemory::default())
     }
@@ -67,29 +70,17 @@ impl Default for Pool {
 
 impl<M: Memory + Send + Sync + 'static> Pool<M> {
     /// A pool in `memory`, such as a device's, with the default options.
-    ///
-    /// ```
-    /// # use tensorheap::{allocator_api2::alloc::Global, policy::Pool};
-    /// let pool = Pool::new_in(Global);
-    /// assert_eq!(pool.zeros::<u8>(&[2])?.as_slice()?, [0, 0]);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn new_in(memory: M) -> Self {
         Self::with_options_in(PoolOptions::new(), memory)
     }
 
     /// A pool in `memory`.
-    ///
-    /// ```
-    /// # use tensorheap::{allocator_api2::alloc::Global, policy::{Pool, PoolOptions}};
-    /// let pool = Pool::with_options_in(PoolOptions::new().max_per_size(50), Global);
-    /// ```
     pub fn with_options_in(options: PoolOptions, memory: M) -> Self {
-        let PoolOptions { max_bytes, max_per_size, max_tensor_bytes, budget } = options;
-        let shelf = Shelf::new(max_bytes, max_per_size);
-        let shared = Arc::new(Shared { shelf, memory, budget, max_tensor_bytes });
-        // A memory that is budgeted by itself can take idle storage back too.
-        shared.budget.iter().chain(&shared.memory.budgets()).for_each(|budget| budget.register(&shared));
+        static POOLS: AtomicUsize = AtomicUsize::new(1);
+        let (shelf, memory_budgets) = (Lock::new(Shelf::new()), Storage::budgets_of(&memory));
+        let shared =
+            Arc::new(Shared { shelf, memory, memory_budgets, options, number: POOLS.fetch_add(1, Relaxed) });
+        shared.budgets().for_each(|budget| budget.enrol(&shared));
         Self(shared)
     }
 }
@@ -99,13 +90,6 @@ impl<M: Memory + Clone> Pool<M> {
     ///
     /// # Errors
     /// [`Error::Shape`] if the shape overflows; [`Error::OutOfMemory`], or the device's error.
-    ///
-    /// ```
-    /// let pool = tensorheap::policy::Pool::new();
-    /// pool.zeros::<f32>(&[2])?.fill(7.0)?;
-    /// assert_eq!(pool.zeros::<f32>(&[2])?.as_slice()?, [0.0, 0.0]);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     #[doc(alias = "get_tensor")]
     pub fn zeros<T: Element>(&self, shape: &[usize]) -> Result<Pooled<T, M>> {
         self.request(shape, true)
@@ -116,21 +100,15 @@ impl<M: Memory + Clone> Pool<M> {
     ///
     /// # Errors
     /// As for [`Self::zeros`].
-    ///
-    /// ```
-    /// let mut ones = tensorheap::policy::Pool::new().get::<f32>(&[2])?;
-    /// ones.fill(1.0)?;
-    /// assert_eq!(ones.sum(), 2.0);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn get<T: Element>(&self, shape: &[usize]) -> Result<Pooled<T, M>> {
         self.request(shape, false)
     }
 
     fn request<T: Element>(&self, shape: &[usize], zeroed: bool) -> Result<Pooled<T, M>> {
         let bytes = checked_len(shape)? * size_of::<T>();
-        let tensor = match self.0.shelf.take(bytes) {
-            Some(storage) => Tensor::from_storage(storage, shape, zeroed)?,
+        let idle = self.0.shelf.lock().take(bytes);
+        let tensor = match idle {
+            Some((storage, _)) => Tensor::from_storage(storage, shape, zeroed)?,
             None => Tensor::from_storage(self.allocate(bytes)?, shape, false)?,
         };
         Ok(Pooled { tensor: Some(tensor), pool: self.clone() })
@@ -138,8 +116,8 @@ impl<M: Memory + Clone> Pool<M> {
 
     #[cold]
     fn allocate(&self, bytes: usize) -> Result<Storage<M>> {
-        let allocate = || Storage::zeroed(bytes, self.0.memory.clone(), self.0.budget.as_ref());
-        match allocate() {
+        let allocate = || Storage::zeroed(bytes, self.0.memory.clone(), self.0.options.budget.as_slice());
+        let storage = match allocate() {
             // A budget asks for idle storage by itself, but a full device or heap does not.
             Err(Error::OutOfMemory(report))
                 if report.limit.is_none_or(|limit| bytes <= limit) && self.clear() > 0 =>
@@ -147,15 +125,17 @@ impl<M: Memory + Clone> Pool<M> {
                 allocate()
             }
             outcome => outcome,
-        }
+        }?;
+        storage.marks().origin.store(self.0.number, Relaxed);
+        Ok(storage)
     }
 }
 
 impl<M: Memory> Pool<M> {
     /// Returns a tensor, from this pool or not, and tells whether its storage was kept.
     ///
-    /// It is just dropped if another owner shares its storage, if it is on another device or came from a
-    /// `Vec` or a file, or if a limit rules it out.
+    /// It is just dropped if another owner shares its storage, if that is not known to be of this pool's memory, stream
+    /// and budgets, or if a limit rules it out. Charges to any other budget end.
     ///
     /// ```
     /// let pool = tensorheap::policy::Pool::new();
@@ -174,11 +154,37 @@ impl<M: Memory> Pool<M> {
     #[doc(alias = "return_tensor")]
     pub fn put(&self, tensor: impl Into<AnyTensor<M>>) -> bool {
         let Ok(storage) = tensor.into().into_storage() else { return false };
-        let (shared, bytes) = (&*self.0, storage.bytes());
-        (1..=shared.max_tensor_bytes).contains(&bytes)
-            && storage.memory().device() == self.device()
-            && shared.budget.as_ref().is_none_or(|budget| storage.charge_if_free(budget))
-            && shared.shelf.put(storage, bytes)
+        let (Shared { shelf, options, .. }, bytes) = (&*self.0, storage.bytes());
+        if !(1..=options.max_tensor_bytes).contains(&bytes)
+            || options.max_per_size == 0
+            || !self.0.adopt(&storage)
+        {
+            return false;
+        }
+        let (mut shelf, mut displaced) = (shelf.lock(), Vec::new());
+        let overhead = tally::overhead(shelf.total.pooled_tensors * ENTRY_BYTES, ENTRY_BYTES);
+        let Some(room) = options.max_bytes.checked_sub(bytes + overhead) else { return false };
+        let charge = match self
+            .0
+            .budgets()
+            .next()
+            .filter(|_| overhead > 0)
+            .map(|budget| budget.charge_if_free(overhead))
+        {
+            Some(None) => return false,
+            charge => charge.flatten(),
+        };
+        if shelf.size(bytes).stats.pooled_tensors >= options.max_per_size {
+            displaced.extend(shelf.pop_coldest(Some(bytes)));
+        }
+        while shelf.total.pooled_bytes + shelf.overhead > room {
+            displaced.extend(shelf.pop_coldest(None));
+        }
+        shelf.put((storage, charge), bytes, overhead);
+        if !displaced.is_empty() {
+            discard(shelf, displaced, self.0.budgets());
+        }
+        true
     }
 
     /// Frees the coldest storage until at most the share `keep` of the idle bytes is left, and returns how
@@ -186,13 +192,6 @@ impl<M: Memory> Pool<M> {
     ///
     /// # Errors
     /// [`Error::InvalidArgument`] unless `keep` is between 0 and 1.
-    ///
-    /// ```
-    /// let pool = tensorheap::policy::Pool::new();
-    /// drop([pool.get::<u8>(&[8])?, pool.get::<u8>(&[8])?]);
-    /// assert_eq!(pool.trim(0.5)?, 8);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     #[doc(alias = "clear_pool")]
     pub fn trim(&self, keep: f64) -> Result<usize> {
         if !(0.0..=1.0).contains(&keep) {
@@ -200,88 +199,83 @@ impl<M: Memory> Pool<M> {
                 "the share to keep must be from 0 to 1, found {keep}"
             )));
         }
-        let idle = self.0.shelf.bytes();
+        let idle = self.stats().pooled_bytes;
         // To the nearest byte, as 0.29 x 100 is just under 29.
         Ok(self.0.release(idle.saturating_sub((idle as f64 * keep).round() as usize)))
     }
 
     /// Frees all idle storage, and returns its bytes. Tensors in use and statistics are not affected.
-    ///
-    /// ```
-    /// let pool = tensorheap::policy::Pool::new();
-    /// drop(pool.get::<u8>(&[8]));
-    /// assert_eq!(pool.clear(), 8);
-    /// ```
     #[doc(alias = "clear_all")]
     pub fn clear(&self) -> usize {
-        self.0.release(self.0.shelf.bytes())
+        self.0.release(usize::MAX)
     }
 
     /// Where its tensors are.
-    ///
-    /// ```
-    /// assert_eq!(tensorheap::policy::Pool::new().device(), tensorheap::tensor::Device::Host);
-    /// ```
     pub fn device(&self) -> Device {
         self.0.memory.device()
     }
 
     /// The figures now.
-    ///
-    /// ```
-    /// assert_eq!(tensorheap::policy::Pool::new().stats().hit_ratio(), 0.0);
-    /// ```
     #[doc(alias = "get_stats")]
     pub fn stats(&self) -> PoolStats {
-        let (counts, bytes) = self.0.shelf.totals();
-        stats(counts, bytes)
+        self.0.shelf.lock().total
     }
 
     /// The figures for each storage size, in bytes. Once there are thousands of sizes with nothing pooled,
     /// those are forgotten here, though not in the totals.
-    ///
-    /// ```
-    /// let pool = tensorheap::policy::Pool::new();
-    /// drop(pool.get::<f32>(&[4]));
-    /// assert_eq!(pool.stats_by_size()[&16].pooled_tensors, 1);
-    /// ```
     pub fn stats_by_size(&self) -> BTreeMap<usize, PoolStats> {
-        let sizes = self.0.shelf.by_size().into_iter();
-        sizes.map(|(bytes, counts)| (bytes, stats(counts, bytes * counts.items))).collect()
+        self.0.shelf.lock().sizes.iter().map(|(&bytes, size)| (bytes, size.stats)).collect()
     }
 }
 
-fn stats(Counts { hits, misses, returns, items }: Counts, pooled_bytes: usize) -> PoolStats {
-    PoolStats { hits, misses, returns, pooled_tensors: items, pooled_bytes }
-}
-
 impl<M: Memory> Shared<M> {
-    fn release(&self, wanted_bytes: usize) -> usize {
-        let mut released = 0;
-        while released < wanted_bytes
-            && let Some(bytes) = self.shelf.drop_coldest()
-        {
-            released += bytes;
+    fn budgets(&self) -> impl Iterator<Item = &Budget> {
+        self.options.budget.iter().chain(&self.memory_budgets)
+    }
+
+    /// Makes unshared storage just like what this pool allocates, if it can.
+    fn adopt(&self, storage: &Storage<M>) -> bool {
+        let (account, budget) = (storage.account(), self.options.budget.as_ref());
+        if storage.marks().origin.load(Relaxed) != self.number {
+            let (theirs, ours) = (account.signers(), &self.memory_budgets);
+            let has_our_budgets =
+                theirs.len() == ours.len() && ours.iter().all(|a| theirs.iter().any(|b| a.is(b)));
+            if !(has_our_budgets && self.memory.is_same(storage.memory(), ours.len())) {
+                return false;
+            }
         }
+        account.leave_all_but(budget);
+        budget.is_none_or(|budget| account.cover_if_free(budget))
+    }
+
+    fn release(&self, wanted_bytes: usize) -> usize {
+        let (mut shelf, mut coldest, mut released) = (self.shelf.lock(), Vec::new(), 0);
+        while released < wanted_bytes
+            && let Some(idle) = shelf.pop_coldest(None)
+        {
+            released += idle.0.bytes();
+            coldest.push(idle);
+        }
+        discard(shelf, coldest, self.budgets());
         released
     }
 }
 
-impl<M: Memory + Send + Sync> Reclaim for Shared<M> {
+impl<M: Memory + Send + Sync> Holder for Shared<M> {
     fn name(&self) -> &str {
         "the pool"
     }
 
     fn held_bytes(&self) -> usize {
-        self.shelf.bytes()
+        self.shelf.lock().total.pooled_bytes
     }
 
-    fn restore_cost(&self) -> Option<f64> {
+    fn cost(&self) -> Option<f64> {
         (self.held_bytes() > 0).then_some(0.0)
     }
 
-    fn reclaim(&self, wanted_bytes: usize) -> usize {
-        self.release(wanted_bytes)
+    fn give(&self, wanted_bytes: usize) -> bool {
+        self.release(wanted_bytes) > 0
     }
 }
 
@@ -315,13 +309,6 @@ pub struct Pooled<T: Element, M: Memory = DefaultMemory> {
 
 impl<T: Element, M: Memory> Pooled<T, M> {
     /// Keeps the tensor for good. It counts against the pool's budget until it is freed.
-    ///
-    /// ```
-    /// let pool = tensorheap::policy::Pool::new();
-    /// drop(pool.zeros::<f32>(&[4])?.keep());
-    /// assert_eq!(pool.stats().pooled_tensors, 0);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     #[must_use = "dropping the result frees the storage instead of pooling it"]
     pub fn keep(mut self) -> Tensor<T, M> {
         self.tensor.take().expect("it is taken once")

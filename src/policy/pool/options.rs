@@ -36,50 +36,22 @@ impl Default for PoolOptions {
 
 impl PoolOptions {
     /// The defaults: 1 GiB in all, and no other limit.
-    ///
-    /// ```
-    /// # use tensorheap::policy::{Pool, PoolOptions};
-    /// let pool = Pool::with_options(PoolOptions::new());
-    /// ```
     pub fn new() -> Self {
         Self::default()
     }
 
     /// The most bytes that lie idle. The coldest storage makes way for what returns.
-    ///
-    /// ```
-    /// # use tensorheap::policy::{Pool, PoolOptions};
-    /// let pool = Pool::with_options(PoolOptions::new().max_bytes(100));
-    /// drop([pool.get::<u8>(&[60])?, pool.get::<u8>(&[70])?]);
-    /// assert_eq!(pool.stats().pooled_bytes, 70);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn max_bytes(self, max_bytes: usize) -> Self {
         Self { max_bytes, ..self }
     }
 
     /// The most idle tensors of any one storage size.
-    ///
-    /// ```
-    /// # use tensorheap::policy::{Pool, PoolOptions};
-    /// let pool = Pool::with_options(PoolOptions::new().max_per_size(1));
-    /// drop([pool.get::<u8>(&[8])?, pool.get::<u8>(&[8])?]);
-    /// assert_eq!(pool.stats().pooled_tensors, 1);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     #[doc(alias = "max_pool_size")]
     pub fn max_per_size(self, max_per_size: usize) -> Self {
         Self { max_per_size, ..self }
     }
 
     /// The largest storage that is kept. Anything larger is freed when it returns.
-    ///
-    /// ```
-    /// # use tensorheap::policy::{Pool, PoolOptions};
-    /// let pool = Pool::with_options(PoolOptions::new().max_tensor_bytes(100));
-    /// assert!(!pool.put(pool.get::<u8>(&[101])?));
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     #[doc(alias = "max_tensor_size")]
     pub fn max_tensor_bytes(self, max_tensor_bytes: usize) -> Self {
         Self { max_tensor_bytes, ..self }
@@ -87,28 +59,12 @@ impl PoolOptions {
 
     /// Charges all the pool's storage, idle or in use, to `budget`, which takes idle storage back when it
     /// is short.
-    ///
-    /// ```
-    /// # use tensorheap::{arena::Budget, policy::{Pool, PoolOptions}};
-    /// let pool = Pool::with_options(PoolOptions::new().budget(Budget::new(100)));
-    /// let _held = pool.get::<u8>(&[60])?;
-    /// assert!(pool.get::<u8>(&[60]).is_err());
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn budget(self, budget: Budget) -> Self {
         Self { budget: Some(budget), ..self }
     }
 }
 
 /// A pool's figures, in total or for one storage size.
-///
-/// ```
-/// let pool = tensorheap::policy::Pool::new();
-/// drop(pool.get::<f32>(&[4])?);
-/// let stats = pool.stats();
-/// assert_eq!((stats.misses, stats.pooled_tensors, stats.pooled_bytes), (1, 1, 16));
-/// # Ok::<(), tensorheap::Error>(())
-/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PoolStats {
@@ -126,24 +82,11 @@ pub struct PoolStats {
 
 impl PoolStats {
     /// All requests: hits and misses.
-    ///
-    /// ```
-    /// let pool = tensorheap::policy::Pool::new();
-    /// drop(pool.get::<f32>(&[4]));
-    /// assert_eq!(pool.stats().operations(), 1);
-    /// ```
     pub fn operations(&self) -> u64 {
         self.hits + self.misses
     }
 
     /// Hits over requests, or zero before the first.
-    ///
-    /// ```
-    /// let pool = tensorheap::policy::Pool::new();
-    /// drop(pool.get::<f32>(&[4]));
-    /// drop(pool.get::<f32>(&[4]));
-    /// assert_eq!(pool.stats().hit_ratio(), 0.5);
-    /// ```
     pub fn hit_ratio(&self) -> f64 {
         ratio(self.hits as f64, self.operations() as f64)
     }

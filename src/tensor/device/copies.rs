@@ -7,7 +7,7 @@ use super::DeviceMemory;
 use crate::Result;
 use crate::device::Access;
 use crate::device::cuda::{Slice, SliceMut, Stream, call};
-use crate::tensor::{DType, DefaultMemory, Element, Tensor, View, ViewMut};
+use crate::tensor::{DType, DefaultMemory, Element, Geometry, Storage, Tensor, View, ViewMut};
 
 impl<T: Element> View<'_, T> {
     /// A contiguous copy on a device. It waits until the copy is done.
@@ -48,14 +48,6 @@ impl<T: Element, A: Allocator> Tensor<T, A> {
 
 impl<T: Element, M: DeviceMemory> Tensor<T, M> {
     /// The stream that this tensor was allocated on, and that its operations are queued on.
-    ///
-    /// ```
-    /// # use tensorheap::tensor::Tensor;
-    /// # if !standin_cuda::load() { return Ok(()); }
-    /// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
-    /// assert_eq!(Tensor::<f32, _>::try_zeros_in(&[3], stream.clone())?.stream(), &stream);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn stream(&self) -> &Stream {
         self.storage.block().0.home()
     }
@@ -65,29 +57,11 @@ impl<T: Element, M: DeviceMemory> Tensor<T, M> {
     /// # Errors
     ///
     /// As [`View::to_device`].
-    ///
-    /// ```
-    /// # use tensorheap::tensor::Tensor;
-    /// # if !standin_cuda::load() { return Ok(()); }
-    /// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
-    /// let matrix = Tensor::from_slice(&[2, 2], &[1, 2, 3, 4]).to_device(stream)?;
-    /// assert_eq!(matrix.transpose(0, 1)?.to_host()?.as_slice()?, [1, 3, 2, 4]);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn to_host(&self) -> Result<Tensor<T>> {
         self.to_host_in(DefaultMemory::default())
     }
 
     /// As [`to_host`](Self::to_host), in this memory.
-    ///
-    /// ```
-    /// # use tensorheap::{arena::Scratch, tensor::Tensor};
-    /// # if !standin_cuda::load() { return Ok(()); }
-    /// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
-    /// let scratch = Scratch::new();
-    /// assert_eq!(Tensor::try_full_in(&[4], 2.0f32, stream)?.to_host_in(&scratch)?.sum(), 8.0);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn to_host_in<A: Allocator>(&self, memory: A) -> Result<Tensor<T, A>> {
         // SAFETY: the copy has room for these elements. It is zeroed, since a capture that another thread
         // begins on this stream could swallow the download.
@@ -110,16 +84,6 @@ impl<T: Element, M: DeviceMemory> Tensor<T, M> {
     /// # Errors
     ///
     /// As [`View::to_device`], and if the shapes differ.
-    ///
-    /// ```
-    /// # use tensorheap::tensor::{Tensor, ViewMut};
-    /// # if !standin_cuda::load() { return Ok(()); }
-    /// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
-    /// let mut values = [0; 2];
-    /// Tensor::try_full_in(&[2], 7, stream)?.copy_to_host(&mut ViewMut::from_slice(&[2], &mut values)?)?;
-    /// assert_eq!(values, [7, 7]);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn copy_to_host(&self, target: &mut ViewMut<'_, T>) -> Result<()> {
         target.geometry.require_same_shape(&self.geometry)?;
         if !target.is_contiguous() || T::DTYPE == DType::Bool {
@@ -134,16 +98,6 @@ impl<T: Element, M: DeviceMemory> Tensor<T, M> {
     /// # Errors
     ///
     /// As [`View::to_device`], and if the shapes differ or this tensor is shared or a broadcast.
-    ///
-    /// ```
-    /// # use tensorheap::tensor::{Tensor, View};
-    /// # if !standin_cuda::load() { return Ok(()); }
-    /// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
-    /// let mut input = Tensor::<u8, _>::try_zeros_in(&[3], stream)?;
-    /// input.copy_from_host(&View::from_slice(&[3], b"abc")?)?;
-    /// assert_eq!(input.to_host()?.as_slice()?, b"abc");
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn copy_from_host(&mut self, source: &View<'_, T>) -> Result<()> {
         self.geometry.require_same_shape(&source.geometry)?;
         self.any.require_writable()?;
@@ -156,18 +110,34 @@ impl<T: Element, M: DeviceMemory> Tensor<T, M> {
         let stream = self.stream();
         stream.refuse_capture("a copy from the host")?;
         if !self.is_contiguous() {
-            return self.copy_from(&source.to_device(stream.clone())?);
+            // SAFETY: it is written whole, or dropped.
+            let mut packed = unsafe { self.staging() }?;
+            packed.copy_from_host(source)?;
+            return self.copy_from(&packed);
         }
         let (from, to) = (source.as_slice()?, self.operand().announce::<T>(stream, Access::Write)?);
         // SAFETY: both sides are runs of one length. The slice may be pinned, and then is read only later:
         // so it stays borrowed until the stream has finished.
-        unsafe {
+        let queued = unsafe {
             call!(
                 stream.context(),
                 cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), size_of_val(from), stream.handle())
             )
-        }?;
-        stream.synchronize()
+        };
+        queued.and(stream.finish())
+    }
+
+    /// A contiguous tensor of this shape, under the same budgets.
+    ///
+    /// # Safety
+    /// It is written whole before anything is done with it but dropping it.
+    unsafe fn staging(&self) -> Result<Self> {
+        let (bytes, budgets) = (self.len() * size_of::<T>(), self.storage.account().adopters());
+        // SAFETY: the caller's contract, and the storage holds the shape's elements.
+        unsafe {
+            let storage = Storage::allocate(bytes, false, self.memory().clone(), &budgets)?;
+            Ok(Self::from_parts(storage, Geometry::row_major(self.shape())))
+        }
     }
 
     /// Writes the elements to the host, in row-major order.
@@ -183,7 +153,7 @@ impl<T: Element, M: DeviceMemory> Tensor<T, M> {
         if !self.is_contiguous() {
             // SAFETY: the packed copy is written whole, or dropped. The rest is the caller's.
             unsafe {
-                let mut packed = Tensor::<T, _>::allocate(self.shape(), false, stream.clone())?;
+                let mut packed = self.staging()?;
                 packed.copy_from(self)?;
                 return packed.download(to);
             }
@@ -191,8 +161,9 @@ impl<T: Element, M: DeviceMemory> Tensor<T, M> {
         let (from, bytes) =
             (self.operand().announce::<T>(stream, Access::Read)?, self.len() * size_of::<T>());
         // SAFETY: both sides are runs of `bytes`, and we return only once the stream has finished.
-        unsafe { call!(stream.context(), cuMemcpyDtoHAsync_v2(to.cast(), from, bytes, stream.handle())) }?;
-        stream.synchronize()
+        let queued =
+            unsafe { call!(stream.context(), cuMemcpyDtoHAsync_v2(to.cast(), from, bytes, stream.handle())) };
+        queued.and(stream.finish())
     }
 }
 

@@ -1,7 +1,7 @@
 //! Tensors on device memory.
 
-mod backend;
-mod budgeted;
+mod block;
 mod copies;
+mod memory;
 
-pub use backend::DeviceMemory;
+pub use memory::DeviceMemory;

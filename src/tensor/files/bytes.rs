@@ -53,7 +53,7 @@ pub(super) fn read_elements<A: Allocator>(
     big_endian: bool,
     memory: A,
 ) -> Result<AnyTensor<A>> {
-    let storage = Storage::zeroed(geometry.len() * dtype.size_bytes(), memory, None)?;
+    let storage = Storage::zeroed(geometry.len() * dtype.size_bytes(), memory, &[])?;
     // SAFETY: new, initialised storage that nobody else can reach.
     let bytes = unsafe { std::slice::from_raw_parts_mut(storage.block().start.as_ptr(), storage.bytes()) };
     source.read_exact(bytes).map_err(|error| match error.kind() {

@@ -70,6 +70,7 @@ pub struct Safetensors {
 enum Source {
     File(Mutex<File>),
     Memory(Arc<dyn AsRef<[u8]> + Send + Sync>),
+    Mapped(Arc<dyn AsRef<[u8]> + Send + Sync>),
 }
 
 impl Safetensors {
@@ -103,7 +104,12 @@ impl Safetensors {
     )]
     pub unsafe fn map(path: impl AsRef<Path>) -> Result<Self> {
         // SAFETY: the caller's contract.
-        Self::at(path.as_ref(), |file, _| Self::from_bytes(unsafe { memmap2::Mmap::map(&file) }?))
+        Self::at(path.as_ref(), |file, len| {
+            Ok(Self::new(
+                Source::Mapped(Arc::new(unsafe { memmap2::Mmap::map(&file) }?)),
+                read_header(&file, len)?,
+            ))
+        })
     }
 
     /// As [`Self::map`], over the content of a file that is already in memory.
@@ -159,7 +165,7 @@ impl Safetensors {
     #[doc = example!("assert!(Safetensors::open(&path)?.get(\"weight\").is_err());")]
     pub fn get(&self, name: &str) -> Result<AnyTensor> {
         let memory = DefaultMemory::default();
-        let Source::Memory(content) = &self.source else { return self.get_in(name, memory) };
+        let Source::Mapped(content) = &self.source else { return self.get_in(name, memory) };
         let (dtype, geometry, start) = self.locate(name)?;
         let data = (**content).as_ref().get(start as usize..);
         let data = data.and_then(|data| data.get(..geometry.len() * dtype.size_bytes())).unwrap_or_default();
@@ -182,7 +188,7 @@ impl Safetensors {
         let (dtype, geometry, start) = self.locate(name)?;
         let read = match &self.source {
             Source::File(file) => bytes::read_elements(At(file, start), dtype, geometry, false, memory),
-            Source::Memory(content) => {
+            Source::Memory(content) | Source::Mapped(content) => {
                 let data = (**content).as_ref().get(start as usize..).unwrap_or_default();
                 bytes::read_elements(data, dtype, geometry, false, memory)
             }

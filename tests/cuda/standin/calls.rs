@@ -108,7 +108,7 @@ fn another_devices_streams_and_tensors_are_refused() -> Result<()> {
     })?;
     assert!(is_refused(launch(&graph, &there)));
     let [mut ours, theirs] = [here, there].map(|stream| Tensor::<f32, _>::zeros_in(&[2], stream));
-    assert!(is_refused(ours.add(&theirs)));
+    assert!(matches!(ours.add(&theirs), Err(Error::WrongDevice(_))));
     Ok(())
 }
 

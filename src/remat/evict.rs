@@ -3,7 +3,7 @@
 
 use smallvec::SmallVec;
 
-use super::candidates::Class;
+use super::candidates::{Candidates, Class};
 use super::{Graph, Origin, Recipe, RecipeId, ValueId};
 
 /// How many neighbours on each side of a value are looked at. More is exact for values with a huge
@@ -18,20 +18,34 @@ pub(crate) struct Victim {
 }
 
 impl<V, R> Graph<V, R> {
-    /// The best value to evict among those that `is_idle` accepts, or `None` if there is none at all.
+    /// The best value to evict and recompute among those that `is_idle` accepts, or `None` if there is none at all.
     pub(crate) fn victim(&self, is_idle: impl Fn(&V) -> bool) -> Option<Victim> {
-        self.best_of(self.candidates.sample(), &is_idle)
-            .or_else(|| self.best_of(self.candidates.all(), &is_idle))
+        self.choose(&self.candidates, &is_idle)
+    }
+
+    /// As [`Self::victim`], among the values that have no recipe.
+    pub(crate) fn sacrifice(&self, is_idle: impl Fn(&V) -> bool) -> Option<Victim> {
+        self.choose(&self.losable, &is_idle)
+    }
+
+    /// All that [`Self::sacrifice`] chooses from.
+    pub(crate) fn losable(&self) -> impl Iterator<Item = &V> {
+        self.losable.all().filter_map(|id| self.get(id))
+    }
+
+    fn choose(&self, among: &Candidates, is_idle: &impl Fn(&V) -> bool) -> Option<Victim> {
+        self.best_of(among.sample(), is_idle).or_else(|| self.best_of(among.all(), is_idle))
     }
 
     /// Evicts a victim. Its payload goes to the garbage.
     pub(crate) fn evict(&mut self, id: ValueId) {
         debug_assert!(self.is_evictable(id));
         self.drop_payload(id);
-        self.candidates.next_turn();
-        if self.producer(id).is_some() {
-            self.join_regions(id);
+        if self.producer(id).is_none() {
+            return self.losable.next_turn();
         }
+        self.candidates.next_turn();
+        self.join_regions(id);
     }
 
     fn best_of(
@@ -85,15 +99,13 @@ impl<V, R> Graph<V, R> {
         };
         let evictable = can_return && value.payload.is_some() && value.locks == 0 && value.bytes > 0;
         let class = Class::of(value.cost / value.bytes as f64);
+        let is_losable = matches!(value.origin, Origin::Replaceable);
+        let candidates = if is_losable { &mut self.losable } else { &mut self.candidates };
         match value.candidate {
-            None if evictable => {
-                value.candidate = Some(self.candidates.insert(id, class));
-                self.evictable_bytes += value.bytes;
-            }
+            None if evictable => value.candidate = Some(candidates.insert(id, class)),
             Some(place) if !evictable => {
                 value.candidate = None;
-                self.evictable_bytes -= value.bytes;
-                if let Some(moved) = self.candidates.remove(place, class) {
+                if let Some(moved) = candidates.remove(place, class) {
                     self.values[moved.0].candidate = Some(place);
                 }
             }

@@ -1,53 +1,17 @@
-//! A CUDA stream is a memory: tensors on it are allocated, and their operations queued, in its order.
+//! A block of device memory. Operations are queued on the stream of the block that they write.
 
 use std::sync::Arc;
 
 use crate::device::Access;
 use crate::device::cuda::{Axis, Buffer, Stream, Walk, call};
 use crate::tensor::DType::{BF16, F16, F32};
-use crate::tensor::{Backend, Block, DType, Device, Element, MAX_RANK, Memory, Number, Operand, Tensor};
+use crate::tensor::{Block, DType, Element, MAX_RANK, Number, Operand, Tensor};
 use crate::{Error, Result};
 
 const _: () = assert!(MAX_RANK <= Walk::MAX_RANK);
 
-/// The memory of a tensor on a device: a [`Stream`], or one under a [`Budgeted`](crate::arena::Budgeted).
-///
-/// An operation is queued on the stream of the tensor that it writes, after the work on other streams that
-/// it could race with. Zeros, fills, views and copies work for every element type. Casts and scaling work on
-/// `f32`, `f16` and `bf16`, and additions from those into `f32`; for other types they are errors.
-///
-/// ```
-/// use tensorheap::arena::{Budget, Budgeted};
-/// use tensorheap::half::bf16;
-/// use tensorheap::tensor::Tensor;
-/// # if !standin_cuda::load() { return Ok(()); }
-///
-/// let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
-/// let mut sum = Tensor::<f32, _>::try_zeros_in(&[2, 3], Budgeted::new(stream.clone(), Budget::new(1 << 20)))?;
-/// sum.add_scaled(0.5, &Tensor::try_full_in(&[2, 3], bf16::ONE, stream)?)?;
-/// assert_eq!(sum.to_host()?.as_slice()?, [0.5; 6]);
-/// # Ok::<(), tensorheap::Error>(())
-/// ```
-pub trait DeviceMemory: Memory<Block = DeviceBlock> {}
-
-impl<M: Memory<Block = DeviceBlock>> DeviceMemory for M {}
-
 #[derive(Clone, Debug)]
 pub struct DeviceBlock(pub(super) Arc<Buffer<u8>>);
-
-impl Block for DeviceBlock {
-    fn bytes(&self) -> usize {
-        self.0.len()
-    }
-
-    fn address(&self) -> u64 {
-        self.0.address()
-    }
-
-    fn is_kept_by_graph(&self) -> bool {
-        self.0.block().is_kept_by_graph()
-    }
-}
 
 pub(super) type Elements<'a> = Operand<'a, DeviceBlock>;
 
@@ -60,8 +24,9 @@ impl Elements<'_> {
 
     /// # Safety
     /// The kernel is for elements of `T`, as these are, and nobody else is using them.
-    unsafe fn update<T>(&self, stream: &Stream, kernel: &str, scalar: u64) -> Result<()> {
+    unsafe fn update<T>(&self, kernel: &str, scalar: u64) -> Result<()> {
         let Some(walk) = self.walk_with(self) else { return Ok(()) };
+        let stream = self.block.0.home();
         let y = self.announce::<T>(stream, Access::Write)?;
         // SAFETY: the walk follows the geometry, and the rest is the caller's contract.
         unsafe { stream.launch(kernel, y, y, scalar, &walk) }
@@ -90,28 +55,30 @@ fn no_kernel(operation: &str, from: DType, to: DType) -> Error {
     Error::Unavailable(format!("the device has no kernel to {operation} {types}"))
 }
 
-// SAFETY: blocks are buffers, which are aligned to 256 bytes and freed by dropping. Each operation announces
-// its operands, then queues a kernel for their types whose walk follows their geometries, or a plain copy or
-// memset where that walk is one run.
-unsafe impl Backend for Stream {
-    type Block = DeviceBlock;
-
-    fn device(&self) -> Device {
-        Device::Cuda(self.cuda().context().ordinal())
+// SAFETY: each operation announces its operands, then queues a kernel for their types whose walk follows their
+// geometries, or a plain copy or memset where that walk is one run.
+unsafe impl Block for DeviceBlock {
+    fn bytes(&self) -> usize {
+        self.0.len()
     }
 
-    fn allocate_block(&self, bytes: usize, zeroed: bool) -> Result<DeviceBlock> {
-        Ok(DeviceBlock(Arc::new(if zeroed { self.alloc_zeros(bytes) } else { self.alloc(bytes) }?)))
+    fn address(&self) -> u64 {
+        self.0.address()
     }
 
-    unsafe fn fill<T: Element>(&self, target: Elements<'_>, value: T) -> Result<()> {
+    fn is_kept_by_graph(&self) -> bool {
+        self.0.block().is_kept_by_graph()
+    }
+
+    unsafe fn fill<T: Element>(target: Elements<'_>, value: T) -> Result<()> {
+        let stream = target.block.0.home();
         let Some(walk) = target.walk_with(&target) else { return Ok(()) };
-        let y = target.announce::<T>(self, Access::Write)?;
+        let y = target.announce::<T>(stream, Access::Write)?;
         // SAFETY: see above.
         unsafe {
             match (walk.run(), scalar(value)) {
-                (Some(len), 0) => self.zero(y, len * size_of::<T>()),
-                (_, bits) => self.launch(
+                (Some(len), 0) => stream.zero(y, len * size_of::<T>()),
+                (_, bits) => stream.launch(
                     by_width::<T>(["fill_u8", "fill_u16", "fill_u32", "fill_u64"]),
                     y,
                     y,
@@ -122,11 +89,8 @@ unsafe impl Backend for Stream {
         }
     }
 
-    unsafe fn convert<T: Element, U: Element>(
-        &self,
-        target: Elements<'_>,
-        source: Elements<'_>,
-    ) -> Result<()> {
+    unsafe fn convert<T: Element, U: Element>(target: Elements<'_>, source: Elements<'_>) -> Result<()> {
+        let stream = target.block.0.home();
         let kernel = match (U::DTYPE, T::DTYPE) {
             (from, to) if from == to => by_width::<T>(["copy_u8", "copy_u16", "copy_u32", "copy_u64"]),
             (F32, F16) => "cast_f32_f16",
@@ -138,17 +102,18 @@ unsafe impl Backend for Stream {
             (from, to) => return Err(no_kernel("cast", from, to)),
         };
         let Some(walk) = target.walk_with(&source) else { return Ok(()) };
-        let (x, y) = (source.announce::<U>(self, Access::Read)?, target.announce::<T>(self, Access::Write)?);
+        let (x, y) =
+            (source.announce::<U>(stream, Access::Read)?, target.announce::<T>(stream, Access::Write)?);
         // SAFETY: see above.
         unsafe {
             match walk.run().filter(|_| T::DTYPE == U::DTYPE).map(|len| len * size_of::<T>()) {
-                Some(bytes) => call!(self.context(), cuMemcpyDtoDAsync_v2(y, x, bytes, self.handle())),
-                None => self.launch(kernel, y, x, 0, &walk),
+                Some(bytes) => call!(stream.context(), cuMemcpyDtoDAsync_v2(y, x, bytes, stream.handle())),
+                None => stream.launch(kernel, y, x, 0, &walk),
             }
         }
     }
 
-    unsafe fn scale<T: Number>(&self, target: Elements<'_>, factor: T) -> Result<()> {
+    unsafe fn scale<T: Number>(target: Elements<'_>, factor: T) -> Result<()> {
         let kernel = match T::DTYPE {
             F32 => "scale_f32",
             F16 => "scale_f16",
@@ -156,37 +121,40 @@ unsafe impl Backend for Stream {
             other => return Err(no_kernel("scale", other, other)),
         };
         // SAFETY: see above.
-        unsafe { target.update::<T>(self, kernel, scalar(factor.cast::<f32>())) }
+        unsafe { target.update::<T>(kernel, scalar(factor.cast::<f32>())) }
     }
 
-    unsafe fn divide<T: Number>(&self, target: Elements<'_>, divisor: f64) -> Result<()> {
+    unsafe fn divide<T: Number>(target: Elements<'_>, divisor: f64) -> Result<()> {
         if T::DTYPE != F32 {
             return Err(no_kernel("divide", T::DTYPE, T::DTYPE));
         }
         // SAFETY: see above.
-        unsafe { target.update::<T>(self, "divide_f32", scalar(divisor)) }
+        unsafe { target.update::<T>("divide_f32", scalar(divisor)) }
     }
 
-    unsafe fn all_finite<T: Element>(&self, source: Elements<'_>) -> Result<bool> {
+    unsafe fn all_finite<T: Element>(source: Elements<'_>) -> Result<bool> {
+        let stream = source.block.0.home();
         if T::DTYPE != F32 {
             return Err(no_kernel("inspect", T::DTYPE, T::DTYPE));
         }
         let Some(walk) = source.walk_with(&source) else { return Ok(true) };
-        self.refuse_capture("looking for infinities")?;
-        let flag = Tensor::<u32, _>::try_zeros_in(&[], self.clone())?;
-        let (x, y) =
-            (source.announce::<T>(self, Access::Read)?, flag.operand().announce::<u32>(self, Access::Write)?);
+        stream.refuse_capture("looking for infinities")?;
+        let flag = Tensor::<u32, _>::try_zeros_in(&[], stream.clone())?;
+        let (x, y) = (
+            source.announce::<T>(stream, Access::Read)?,
+            flag.operand().announce::<u32>(stream, Access::Write)?,
+        );
         // SAFETY: see above. Of `y`, this kernel writes only the first element.
-        unsafe { self.launch("flag_not_finite_f32", y, x, 0, &walk) }?;
+        unsafe { stream.launch("flag_not_finite_f32", y, x, 0, &walk) }?;
         Ok(flag.to_host()?.as_slice()? == [0])
     }
 
     unsafe fn add_scaled<T: Number, U: Element>(
-        &self,
         target: Elements<'_>,
         factor: T,
         source: Elements<'_>,
     ) -> Result<()> {
+        let stream = target.block.0.home();
         let kernel = match (U::DTYPE, T::DTYPE) {
             (F32, F32) => "axpy_f32",
             (F16, F32) => "axpy_f16",
@@ -194,8 +162,9 @@ unsafe impl Backend for Stream {
             (from, to) => return Err(no_kernel("add", from, to)),
         };
         let Some(walk) = target.walk_with(&source) else { return Ok(()) };
-        let (x, y) = (source.announce::<U>(self, Access::Read)?, target.announce::<T>(self, Access::Write)?);
+        let (x, y) =
+            (source.announce::<U>(stream, Access::Read)?, target.announce::<T>(stream, Access::Write)?);
         // SAFETY: see above.
-        unsafe { self.launch(kernel, y, x, scalar(factor), &walk) }
+        unsafe { stream.launch(kernel, y, x, scalar(factor), &walk) }
     }
 }

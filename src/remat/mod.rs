@@ -16,9 +16,9 @@ mod restore;
 use std::collections::BTreeSet;
 use std::mem;
 
+use slab::Slab;
 use smallvec::SmallVec;
 
-use super::slab::Slab;
 use candidates::Candidates;
 pub(crate) use evict::Victim;
 use regions::{Membership, Regions};
@@ -34,7 +34,6 @@ pub(crate) struct RecipeId(usize);
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Origin {
     /// Nothing can bring it back: never evicted.
-    #[cfg_attr(not(feature = "trace"), allow(dead_code))]
     Argument,
     /// Its user can make it again. Evicted only while no recipe reads it.
     Replaceable,
@@ -88,17 +87,18 @@ impl<V, R> Default for Garbage<V, R> {
     }
 }
 
-/// `resident_bytes` is the sum of `bytes` over the values with a payload, and `evictable_bytes` that
-/// over the candidates.
+/// `resident_bytes` is the sum of `bytes` over the values with a payload.
 #[derive(Debug)]
 pub(crate) struct Graph<V, R> {
     values: Slab<Value<V>>,
     recipes: Slab<Recipe<R>>,
+    /// What can be evicted and recomputed.
     candidates: Candidates,
+    /// What can be evicted, and is then lost.
+    losable: Candidates,
     regions: Regions,
     garbage: Garbage<V, R>,
     resident_bytes: u64,
-    evictable_bytes: u64,
     /// Counts uses, so that decisions are repeatable.
     clock: u64,
 }
@@ -109,10 +109,10 @@ impl<V, R> Default for Graph<V, R> {
             values: Slab::default(),
             recipes: Slab::default(),
             candidates: Candidates::default(),
+            losable: Candidates::default(),
             regions: Regions::default(),
             garbage: Garbage::default(),
             resident_bytes: 0,
-            evictable_bytes: 0,
             clock: 0,
         }
     }
@@ -196,7 +196,6 @@ impl<V, R> Graph<V, R> {
         self.values[id.0].payload.as_ref()
     }
 
-    #[cfg(feature = "trace")]
     pub(crate) fn bytes(&self, id: ValueId) -> u64 {
         self.values[id.0].bytes
     }
@@ -231,11 +230,6 @@ impl<V, R> Graph<V, R> {
         self.values[id.0].locks
     }
 
-    pub(crate) fn evictable_bytes(&self) -> u64 {
-        self.evictable_bytes
-    }
-
-    #[cfg(feature = "trace")]
     pub(crate) fn resident_bytes(&self) -> u64 {
         self.resident_bytes
     }
@@ -245,7 +239,6 @@ impl<V, R> Graph<V, R> {
     }
 
     /// The held values whose recipes read `id`, directly or through values that are not held.
-    #[cfg(feature = "trace")]
     pub(crate) fn held_dependants(&self, id: ValueId) -> Vec<ValueId> {
         let (mut found, mut seen, mut pending) = (Vec::new(), BTreeSet::new(), vec![id]);
         while let Some(next) = pending.pop() {
@@ -259,7 +252,6 @@ impl<V, R> Graph<V, R> {
     }
 
     /// Makes a resident value an argument, so that what it was computed from may go.
-    #[cfg(feature = "trace")]
     pub(crate) fn detach(&mut self, id: ValueId) {
         debug_assert!(self.get(id).is_some());
         let origin = mem::replace(&mut self.values[id.0].origin, Origin::Argument);

@@ -1,0 +1,153 @@
+//! Loom's side of `src/sync/`: its primitives, under the real flights and crew.
+
+#[path = "../../../src/sync/crew.rs"]
+mod crew;
+#[path = "../../../src/sync/flight.rs"]
+mod flight;
+
+use std::time::Duration;
+
+pub(crate) use crew::{Crew, Order, Worker};
+pub(crate) use flight::{Flight, Leader};
+pub use loom_tests::sync::{Condvar, Mutex, MutexGuard, MutexGuard as Guard, lock};
+
+macro_rules! local {
+    ($($(#[$doc:meta])* static $name:ident: $type:ty = const $value:block;)*) => {
+        loom::thread_local! { $(static $name: $type = $value;)* }
+    };
+}
+pub(crate) use local as thread_local;
+
+macro_rules! global {
+    ($(#[$doc:meta])* static $name:ident: $type:ty = $value:expr;) => {
+        loom::lazy_static! { static ref $name: $type = $value; }
+    };
+}
+use global;
+
+pub mod atomic {
+    pub use loom::sync::atomic::{AtomicUsize, Ordering, fence};
+
+    /// Loom's lacks `get_mut`, so this has a place to lend.
+    pub struct AtomicPtr<T>(loom::sync::atomic::AtomicPtr<T>, std::sync::atomic::AtomicPtr<T>);
+
+    impl<T> AtomicPtr<T> {
+        pub fn new(pointer: *mut T) -> Self {
+            Self(loom::sync::atomic::AtomicPtr::new(pointer), pointer.into())
+        }
+
+        pub fn get_mut(&mut self) -> &*mut T {
+            self.1 = self.0.with_mut(|pointer| *pointer).into();
+            self.1.get_mut()
+        }
+    }
+
+    impl<T> std::ops::Deref for AtomicPtr<T> {
+        type Target = loom::sync::atomic::AtomicPtr<T>;
+
+        fn deref(&self) -> &Self::Target {
+            &self.0
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Lock<T>(Mutex<T>);
+
+impl<T> Lock<T> {
+    pub fn new(value: T) -> Self {
+        Self(Mutex::new(value))
+    }
+
+    pub fn lock(&self) -> Guard<'_, T> {
+        lock(&self.0)
+    }
+
+    pub fn read(&self) -> Guard<'_, T> {
+        lock(&self.0)
+    }
+
+    pub fn get_mut(&mut self) -> &mut T {
+        self.0.get_mut().unwrap()
+    }
+}
+
+/// Time never runs out.
+fn wait_until<T>(condvar: &Condvar, mut guard: Guard<'_, T>, _: Duration, is_done: impl Fn() -> bool) {
+    while !is_done() {
+        guard = condvar.wait(guard).unwrap();
+    }
+}
+
+pub fn this_thread() -> usize {
+    loom::thread_local!(static PLACE: Box<u8> = Box::new(0));
+    PLACE.with(|place| (&raw const **place).addr())
+}
+
+pub mod fork {
+    pub use loom::thread::JoinHandle;
+
+    pub fn process() -> usize {
+        0
+    }
+
+    /// Loom's own stacks are too small for a debug build.
+    pub fn spawn<T: Send + 'static>(
+        _: &str,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> std::io::Result<JoinHandle<T>> {
+        loom::thread::Builder::new().stack_size(1 << 15).spawn(work)
+    }
+}
+
+/// What the crew uses of crossbeam's.
+mod channel {
+    use std::collections::VecDeque;
+    use std::iter;
+    use std::sync::Arc;
+
+    use super::{Condvar, Mutex, lock};
+
+    pub struct Sender<T>(Receiver<T>);
+    /// The messages, and whether the sender has gone.
+    pub struct Receiver<T>(Arc<Mutex<(VecDeque<T>, bool)>>, Arc<Condvar>);
+
+    pub fn unbounded<T>() -> (Sender<T>, Receiver<T>) {
+        let receiver = Receiver(Arc::default(), Arc::default());
+        (Sender(receiver.clone()), receiver)
+    }
+
+    impl<T> Sender<T> {
+        pub fn send(&self, message: T) {
+            lock(&self.0.0).0.push_back(message);
+            self.0.1.notify_all();
+        }
+    }
+
+    impl<T> Drop for Sender<T> {
+        fn drop(&mut self) {
+            lock(&self.0.0).1 = true;
+            self.0.1.notify_all();
+        }
+    }
+
+    impl<T> Receiver<T> {
+        pub fn clone(&self) -> Self {
+            Self(self.0.clone(), self.1.clone())
+        }
+
+        pub fn try_iter(&self) -> impl Iterator<Item = T> {
+            iter::from_fn(|| lock(&self.0).0.pop_front())
+        }
+
+        pub fn iter(&self) -> impl Iterator<Item = T> {
+            iter::from_fn(|| {
+                let mut queue = lock(&self.0);
+                while queue.0.is_empty() && !queue.1 {
+                    queue = self.1.wait(queue).unwrap();
+                }
+                queue.0.pop_front()
+            })
+        }
+    }
+}
