@@ -120,10 +120,9 @@ fn tiny_checkpoints_with_ever_new_names() {
 
 #[test]
 fn tiny_idle_tensors() {
-    for pool in [Pool::with_options(PoolOptions::new().max_bytes(LIMIT)), Manager::new(LIMIT).pool().clone()]
-    {
-        assert_within_limit(|| {
-            (0..100_000).try_for_each(|_| bytes(1).map(|tensor| _ = pool.put(tensor))).map(|()| pool)
-        });
-    }
+    let filled = |pool: Pool| {
+        (0..100_000).try_for_each(|_| bytes(1).map(|tensor| _ = pool.put(tensor))).map(|()| pool)
+    };
+    assert_within_limit(|| filled(Pool::with_options(PoolOptions::new().max_bytes(LIMIT))));
+    assert_within_limit(|| filled(Manager::new(LIMIT).pool().clone()));
 }

@@ -1,17 +1,22 @@
-//! The manager against a model that never evicts: values are right, the books add up, and a request is
-//! refused only when nothing is left to take back.
+//! A manager and a dataset cache in nested budgets, beside a reclaimer that misbehaves, against a model that never
+//! evicts. Values are right; the budget counts what the allocator sees; what fits is not refused; a refusal loses nothing.
 
 #![no_main]
 
 use std::collections::BTreeMap;
 use std::panic::resume_unwind;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
 use arbitrary::{Arbitrary, Unstructured};
-use tensorheap::policy::{Aggregator, Lazy, Manager};
-use tensorheap::tensor::Tensor;
+use tensorheap::allocator_api2::alloc::{AllocError, Allocator, Global, Layout};
+use tensorheap::arena::{Budget, Charge, Reclaim};
+use tensorheap::policy::dataset::{DatasetCache, DatasetOptions, Eviction};
+use tensorheap::policy::{Aggregator, Lazy, Manager, PoolOptions};
 use tensorheap::{Error, Result};
+
+type Tensor = tensorheap::tensor::Tensor<u8, Counted>;
 
 const NAMES: [&str; 5] = ["a", "b", "c", "d", "e"];
 const LAZY_LENS: [usize; 3] = [5, 12, 30];
@@ -35,6 +40,85 @@ enum Op {
     Add { value: u8 },
     Reset,
     Sabotage { after_runs: u8 },
+    Read { id: u8, store_as: Option<u8> },
+    Invalidate { id: u8 },
+    Hoard { len: u8, mood: Mood, cost: f32 },
+}
+
+/// The bytes of the tensors that exist, by the allocator's own count.
+static ALLOCATED: AtomicUsize = AtomicUsize::new(0);
+
+#[derive(Clone, Copy)]
+struct Counted;
+
+/// Only a tensor's elements are aligned so far.
+fn tensor_bytes(layout: Layout) -> usize {
+    if layout.align() == 64 { layout.size() } else { 0 }
+}
+
+// SAFETY: it forwards.
+unsafe impl Allocator for Counted {
+    fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
+        ALLOCATED.fetch_add(tensor_bytes(layout), Relaxed);
+        Global.allocate(layout)
+    }
+
+    unsafe fn deallocate(&self, block: NonNull<u8>, layout: Layout) {
+        ALLOCATED.fetch_sub(tensor_bytes(layout), Relaxed);
+        // SAFETY: the caller's contract.
+        unsafe { Global.deallocate(block, layout) }
+    }
+}
+
+#[derive(Arbitrary, Clone, Copy, Debug, PartialEq)]
+enum Mood {
+    Honest,
+    Lying,
+    Refilling,
+    Greedy,
+}
+
+/// A user's reclaimer. Whatever its mood, it claims success.
+struct Hoarder {
+    budget: Budget,
+    charges: Mutex<Vec<Charge>>,
+    mood_and_cost: Mutex<(Mood, f32)>,
+}
+
+impl Hoarder {
+    fn mood(&self) -> Mood {
+        self.mood_and_cost.lock().unwrap().0
+    }
+
+    fn take(&self, bytes: usize) {
+        let charge = self.budget.charge(bytes);
+        self.charges.lock().unwrap().extend(charge);
+    }
+}
+
+impl Reclaim for Hoarder {
+    fn name(&self) -> &str {
+        "the hoarder"
+    }
+
+    fn held_bytes(&self) -> usize {
+        self.charges.lock().unwrap().iter().map(Charge::bytes).sum()
+    }
+
+    fn restore_cost(&self) -> Option<f64> {
+        Some(self.mood_and_cost.lock().unwrap().1.into())
+    }
+
+    fn reclaim(&self, wanted_bytes: usize) -> usize {
+        let free = || self.charges.lock().unwrap().pop().map(|charge| charge.bytes());
+        match self.mood() {
+            Mood::Honest => _ = free(),
+            Mood::Lying => {}
+            Mood::Refilling => free().into_iter().for_each(|bytes| self.take(bytes)),
+            Mood::Greedy => self.take(1),
+        }
+        wanted_bytes
+    }
 }
 
 /// A tensor of `len` bytes that all hold `mark`.
@@ -45,11 +129,15 @@ struct Content {
 }
 
 impl Content {
-    fn make(self) -> Tensor<u8> {
-        Tensor::full(&[self.len], self.mark)
+    fn make(self) -> Tensor {
+        Tensor::full_in(&[self.len], self.mark, Counted)
     }
 
-    fn check(self, tensor: &Tensor<u8>) {
+    fn of_sample(id: u8) -> Self {
+        Self { len: 1 + usize::from(id) * 5, mark: id }
+    }
+
+    fn check(self, tensor: &Tensor) {
         assert_eq!(tensor.as_slice().unwrap(), vec![self.mark; self.len]);
     }
 
@@ -90,11 +178,15 @@ impl Saboteur {
 }
 
 struct World {
-    manager: Manager,
+    /// Around the manager's budget and the cache's.
+    whole: Budget,
+    manager: Manager<Counted>,
+    cache: DatasetCache<u8, Tensor>,
+    hoarder: Arc<Hoarder>,
     saboteur: Saboteur,
-    lazy: [Lazy<u8>; 3],
-    aggregator: Aggregator,
-    held: Vec<(Tensor<u8>, Content, Source)>,
+    lazy: [Lazy<u8, Counted>; 3],
+    aggregator: Aggregator<f32, Counted>,
+    held: Vec<(Tensor, Content, Source)>,
     checkpoints: BTreeMap<&'static str, Checkpoint>,
     sum: Option<f32>,
     clock: usize,
@@ -114,14 +206,33 @@ fn mix(sums: impl Iterator<Item = u64>) -> u8 {
 }
 
 impl World {
-    fn new(limit_bytes: usize) -> Self {
-        let (manager, saboteur) = (Manager::new(limit_bytes), Saboteur::default());
+    fn new([whole, managed, cached]: [usize; 3]) -> Self {
+        let (whole, saboteur) = (Budget::new(whole), Saboteur::default());
+        let manager = Manager::with_options_in(whole.child(managed), PoolOptions::new(), Counted);
+        let options = DatasetOptions::new().budget(whole.child(cached)).cost_per_byte((cached % 3) as f64);
+        let eviction = [Eviction::Never, Eviction::LeastRecentlyUsed][cached % 2];
+        let cache = options.eviction(eviction).build_fn([], |&id| Ok(Content::of_sample(id).make()));
+        let (budget, mood_and_cost) = (manager.budget().clone(), Mutex::new((Mood::Honest, 0.0)));
+        let hoarder = Arc::new(Hoarder { budget, charges: Mutex::default(), mood_and_cost });
+        manager.budget().register(&hoarder);
         let lazy = LAZY_LENS.map(|len| {
             let saboteur = saboteur.clone();
             manager.lazy(9.0, move || saboteur.strike().map(|()| Content { len, mark: 7 }.make())).unwrap()
         });
         let (aggregator, held, checkpoints) = (manager.aggregator(), Vec::new(), BTreeMap::new());
-        Self { manager, saboteur, lazy, aggregator, held, checkpoints, sum: None, clock: 0 }
+        Self {
+            whole,
+            manager,
+            cache,
+            hoarder,
+            saboteur,
+            lazy,
+            aggregator,
+            held,
+            checkpoints,
+            sum: None,
+            clock: 0,
+        }
     }
 
     /// The model changes only if the call succeeds.
@@ -157,7 +268,9 @@ impl World {
             }
             Op::Store { name, len, mark, cost } => {
                 let content = Content { len: length(len), mark };
-                real.store(named(name), content.make(), cost.into())?;
+                let stored = real.store(named(name), content.make(), cost.into());
+                // The name's old value pays for the new, but is no spare room besides.
+                stored.inspect_err(|_| self.justify_refusal_beside(content.len, named(name)))?;
                 self.enter(named(name), content, false, false);
             }
             Op::Compute { name, inputs, len, cost } => {
@@ -213,7 +326,7 @@ impl World {
             }
             Op::ClearLazy { index } => self.lazy[usize::from(index) % LAZY_LENS.len()].clear(),
             Op::Add { value } => {
-                let added = self.aggregator.add(&Tensor::full(&[GRADIENT_LEN], value));
+                let added = self.aggregator.add(&Content { len: GRADIENT_LEN, mark: value }.make());
                 added.inspect_err(|_| self.justify_refusal(GRADIENT_LEN * size_of::<f32>()))?;
                 *self.sum.get_or_insert(0.0) += f32::from(value);
             }
@@ -222,6 +335,19 @@ impl World {
                 self.sum = None;
             }
             Op::Sabotage { after_runs } => self.saboteur.0.store(after_runs % 8, Relaxed),
+            Op::Read { id, store_as } => {
+                let (sample, content) = (self.cache.get(&(id % 8)).unwrap(), Content::of_sample(id % 8));
+                content.check(&sample);
+                if let Some(name) = store_as {
+                    real.store(named(name), Tensor::clone(&sample), 1.0)?;
+                    self.enter(named(name), content, false, true);
+                }
+            }
+            Op::Invalidate { id } => _ = self.cache.invalidate(&(id % 8)),
+            Op::Hoard { len, mood, cost } => {
+                *self.hoarder.mood_and_cost.lock().unwrap() = (mood, cost);
+                self.hoarder.take(1 + length(len));
+            }
         }
         Ok(())
     }
@@ -233,7 +359,7 @@ impl World {
         assert!(self.manager.checkpoints().is_resident(name));
     }
 
-    fn receive(&mut self, tensor: Tensor<u8>, content: Content, source: Source, hold: bool) {
+    fn receive(&mut self, tensor: Tensor, content: Content, source: Source, hold: bool) {
         content.check(&tensor);
         self.held.extend(hold.then_some((tensor, content, source)));
     }
@@ -247,18 +373,35 @@ impl World {
     }
 
     fn justify_refusal(&self, bytes: usize) {
-        let stats = self.manager.stats();
-        if bytes > stats.limit_bytes {
+        self.justify_refusal_beside(bytes, "");
+    }
+
+    /// One of the budgets has given back all that can be restored, and would be short even without the rest.
+    fn justify_refusal_beside(&self, bytes: usize, replaced: &str) {
+        let [inner, whole] = [self.manager.budget(), &self.whole].map(Budget::stats);
+        if bytes > inner.limit_bytes.min(whole.limit_bytes) {
             return;
         }
-        assert!(stats.live_bytes + bytes > stats.limit_bytes && stats.pool.pooled_bytes == 0);
+        assert_eq!(self.manager.pool().stats().pooled_bytes, 0);
+        assert!(self.hoarder.mood() != Mood::Honest || self.hoarder.held_bytes() == 0);
         for (index, lazy) in self.lazy.iter().enumerate() {
             assert!(!lazy.is_computed() || self.holds(Source::Lazy { index }));
         }
-        for (name, checkpoint) in &self.checkpoints {
+        let mut losable = 0;
+        for (&name, checkpoint) in &self.checkpoints {
             let may_stay = self.must_stay(checkpoint) || checkpoint.entangled || checkpoint.content.len == 0;
-            assert!(may_stay || !self.manager.checkpoints().is_resident(name), "{name} could have gone");
+            if !may_stay && self.manager.checkpoints().is_resident(name) {
+                assert!(!checkpoint.has_recipe || name == replaced, "{name} could have gone");
+                losable += checkpoint.content.len;
+            }
         }
+        let [inner_is_short, whole_is_short] =
+            [inner, whole].map(|budget| budget.live_bytes - losable + bytes > budget.limit_bytes);
+        assert!(inner_is_short || (whole_is_short && self.cache.stats().samples == 0), "{bytes} bytes fit");
+    }
+
+    fn available(&self) -> [bool; NAMES.len()] {
+        NAMES.map(|name| self.manager.checkpoints().contains(name))
     }
 
     fn check(&self, outcome: Result<()>, was_sabotaged: bool) {
@@ -279,29 +422,34 @@ impl World {
         self.held.iter().for_each(|(tensor, content, _)| content.check(tensor));
         assert_eq!(self.aggregator.sum().and_then(|sum| sum.get(&[GRADIENT_LEN - 1])), self.sum);
 
-        // What a policy handed out is counted as the program's once the policy has let go of it.
+        let whole = self.whole.stats();
+        assert_eq!(whole.live_bytes, ALLOCATED.load(Relaxed) + self.hoarder.held_bytes());
+        assert!(whole.peak_bytes <= whole.limit_bytes);
         let own: usize = self.held.iter().filter(|held| held.2 == Source::Pool).map(|held| held.1.len).sum();
-        let all: usize = self.held.iter().map(|held| held.1.len).sum();
         let parts = stats.pool.pooled_bytes
             + stats.checkpoints.resident_bytes
             + stats.lazy_bytes
             + stats.aggregator_bytes;
-        assert!((parts + own..=parts + all).contains(&stats.live_bytes), "{stats:?}");
+        assert!(parts + own <= stats.live_bytes, "{stats:?}");
     }
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let Some((&limit_bytes, ops)) = input.split_first() else { return };
-    let (mut world, mut ops) = (World::new(limit_bytes.into()), Unstructured::new(ops));
+    let Some((limits, ops)) = input.split_first_chunk() else { return };
+    let (mut world, mut ops) = (World::new(limits.map(usize::from)), Unstructured::new(ops));
     // Not a `Vec<Op>`, which would end at every other byte.
     while !ops.is_empty()
         && let Ok(op) = ops.arbitrary()
     {
-        let was_sabotaged = world.saboteur.0.load(Relaxed) > 0;
+        let (was_sabotaged, available) = (world.saboteur.0.load(Relaxed) > 0, world.available());
         let outcome = world.apply(&op);
+        // A recipe's own requests may have succeeded before it failed.
+        let ran_recipes =
+            matches!(op, Op::Compute { .. } | Op::View { .. } | Op::Get { .. } | Op::Pin { .. });
+        assert!(outcome.is_ok() || ran_recipes || world.available() == available, "{op:?} lost a value");
         world.check(outcome, was_sabotaged);
     }
-    let budget = world.manager.budget().clone();
+    let budget = world.whole.clone();
     drop(world);
-    assert_eq!(budget.stats().live_bytes, 0);
+    assert_eq!((budget.stats().live_bytes, ALLOCATED.load(Relaxed)), (0, 0));
 });

@@ -147,20 +147,18 @@ impl<A: Accumulator, M: Memory + Clone> Aggregator<A, M> {
         // Weights get a third of the exponent's range. Beyond it, ordinary gradients would vanish or overflow in the sum.
         let most = if A::DTYPE == DType::F32 { 1e12 } else { 1e100 };
         if total_weight != 0.0 && !(1.0 / most..=most).contains(&total_weight) {
-            let range =
-                format!("a sum in {} needs a total weight from {:e} to {most:e}", A::DTYPE, 1.0 / most);
-            return Err(Error::InvalidArgument(format!(
-                "{range}, found {total_weight:e}: scale the weights"
-            )));
+            let range = format!("{:e} to {most:e} for a sum in {}", 1.0 / most, A::DTYPE);
+            let message =
+                format!("the total weight must be from {range}, not {total_weight:e}: scale the weights");
+            return Err(Error::InvalidArgument(message));
         }
         let add_to =
             |sum: &mut Pooled<A, M>| if weight > 0.0 { sum.add_scaled(factor, source) } else { Ok(()) };
         match &mut self.sum {
             Some(sum) if sum.shape() != source.shape() => {
                 let (expected, found) = (sum.shape(), source.shape());
-                return Err(Error::Shape(format!(
-                    "expected a gradient of shape {expected:?}, found {found:?}"
-                )));
+                let message = format!("expected a gradient of shape {expected:?}, found {found:?}");
+                return Err(Error::Shape(message));
             }
             Some(sum) => {
                 // A clone of an earlier `sum()` keeps its values.

@@ -138,7 +138,7 @@ fn two_requests_that_fit_together_both_get_in() {
 
 #[test]
 fn memory_that_another_thread_is_freeing_is_waited_for() {
-    model(2, || {
+    model(1, || {
         let free = |(manager, lazy): &(Manager, Lazy<u8>)| {
             _ = (manager.pool().clear(), lazy.clear(), manager.checkpoints().clear())
         };

@@ -80,8 +80,9 @@ fn wait_until<T>(condvar: &Condvar, mut guard: Guard<'_, T>, _: Duration, is_don
 }
 
 pub fn this_thread() -> usize {
-    loom::thread_local!(static PLACE: Box<u8> = Box::new(0));
-    PLACE.with(|place| (&raw const **place).addr())
+    static NEXT: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(1);
+    loom::thread_local!(static NUMBER: usize = NEXT.fetch_add(1, atomic::Ordering::Relaxed));
+    NUMBER.with(|number| *number)
 }
 
 pub mod fork {

@@ -199,12 +199,8 @@ impl<M: Memory + Clone> Checkpointer<M> {
     #[doc(alias = "get_stats")]
     pub fn stats(&self) -> CheckpointStats {
         let (state, limit_bytes) = (self.0.lock(), self.0.budget.limit_bytes());
-        CheckpointStats {
-            checkpoints: state.names.len(),
-            resident_bytes: state.tally.bytes,
-            limit_bytes,
-            ..state.stats
-        }
+        let (checkpoints, resident_bytes) = (state.names.len(), state.tally.bytes);
+        CheckpointStats { checkpoints, resident_bytes, limit_bytes, ..state.stats }
     }
 
     /// Returns whether the name was pinned. To be pinned it must be resident.

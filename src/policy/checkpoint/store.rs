@@ -119,10 +119,8 @@ impl<M: Memory> Store<M> {
             };
             let block = block_of(&value);
             graph.touch(&[]);
-            let (id, pinned) = (
-                graph.insert(value, bytes as u64, cost, origin),
-                names.get(name).is_some_and(|old| old.pinned),
-            );
+            let id = graph.insert(value, bytes as u64, cost, origin);
+            let pinned = names.get(name).is_some_and(|old| old.pinned);
             tally.add(block, id);
             pinned.then(|| graph.lock(id));
             names.insert(name.into(), Name { id, pinned }).into_iter().for_each(|old| old.release(graph));
@@ -189,8 +187,8 @@ impl<M: Memory + Clone> Store<M> {
             // If another thread was faster, the value stays here, and is dropped after the lock.
             let mut value = value.map(Some);
             self.change(|State { graph, tally, stats, replays, .. }| {
-                replays
-                    .swap_remove(replays.iter().position(|other| *other == replay).expect("it was pushed"));
+                let ours = replays.iter().position(|other| *other == replay);
+                replays.swap_remove(ours.expect("it was pushed"));
                 let Ok(value) = &mut value else { return restore.abandon(graph) };
                 restore.done(graph, |id| {
                     value.take().inspect(|value| tally.add(block_of(value), id)).expect("it has one output")
@@ -226,9 +224,7 @@ impl<M: Memory> State<M> {
     where
         M: Clone,
     {
-        ids.iter()
-            .map(|&id| AnyTensor::clone(self.graph.get(id).expect("it is locked, and restored")))
-            .collect()
+        ids.iter().map(|&id| AnyTensor::clone(self.graph.get(id).expect("it is restored"))).collect()
     }
 
     /// The value of `name`, if losing its name would free it.
@@ -243,9 +239,8 @@ impl<M: Memory> State<M> {
     fn may_go(&self, value: &Kept<M>, is_loss: bool) -> bool {
         let sharers = self.tally.sharers(block_of(value));
         let may_go = |&id| self.graph.is_evictable(id) && (is_loss || self.graph.producer(id).is_some());
-        value.is_idle()
-            && (!is_loss || value.storage().owners() == sharers.len())
-            && sharers.iter().all(may_go)
+        let is_ours_alone = || value.storage().owners() == sharers.len();
+        value.is_idle() && (!is_loss || is_ours_alone()) && sharers.iter().all(may_go)
     }
 
     fn victim(&self, is_loss: bool) -> Option<Victim> {

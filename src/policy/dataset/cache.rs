@@ -62,7 +62,7 @@ impl<K: Id, V: Sample> DatasetCache<K, V> {
 
     pub(super) fn with_options(source: Box<dyn AnySource<K, V>>, options: DatasetOptions) -> Self {
         let preload = options.preload;
-        let cache = Self { preloader: Preloader::new(), shared: Shared::new(source, options) };
+        let cache = Self { preloader: Preloader(Default::default()), shared: Shared::new(source, options) };
         if preload {
             cache.preload();
         }

@@ -34,7 +34,7 @@ const IDS_PER_LAP: usize = 1000;
 /// assert_eq!(cache.stats().loads, 100);
 /// # Ok::<(), tensorheap::Error>(())
 /// ```
-pub struct Preload<K>(Arc<Run<K>>);
+pub struct Preload<K>(Arc<Walk<K>>);
 
 /// How far a preload has got.
 #[derive(Clone, Debug)]
@@ -71,11 +71,8 @@ impl<K> Preload<K> {
     /// How far it has got. Never waits for a load.
     pub fn progress(&self) -> Progress {
         let (is_over, status) = (self.0.flight.is_over(), self.0.status.lock());
-        let state = if is_over {
-            status.stop.clone().unwrap_or(PreloadState::Cancelled)
-        } else {
-            PreloadState::Running
-        };
+        let end = is_over.then(|| status.stop.clone().unwrap_or(PreloadState::Cancelled));
+        let state = end.unwrap_or(PreloadState::Running);
         Progress { done: status.done, failed: status.errors.len(), total: self.0.total, state }
     }
 
@@ -136,21 +133,15 @@ impl<K> fmt::Debug for Preload<K> {
 }
 
 /// A cache's preloads: the latest, and stopped ones whose last loads may still be going on.
-pub(super) struct Preloader<K>(Lock<Vec<(Preload<K>, Option<Worker>)>>);
+pub(super) struct Preloader<K>(pub(super) Lock<Vec<(Preload<K>, Option<Worker>)>>);
 
 impl<K> Preloader<K> {
-    pub(super) fn new() -> Self {
-        Self(Lock::default())
-    }
-
     pub(super) fn latest(&self) -> Option<Preload<K>> {
         self.0.lock().last().map(|(preload, _)| preload.clone())
     }
 
     pub(super) fn stop(&mut self) {
-        let runs = self.0.get_mut();
-        runs.iter().for_each(|(preload, _)| preload.cancel());
-        runs.clear();
+        std::mem::take(self.0.get_mut()).iter().for_each(|(preload, _)| preload.cancel());
     }
 }
 
@@ -159,28 +150,22 @@ impl<K: Id> Preloader<K> {
     pub(super) fn start<V: Sample>(&self, shared: &Arc<Shared<K, V>>, total: usize) -> Preload<K> {
         let (leader, reclaims_before) = (Leader::pending(), shared.state.read().reclaims);
         let mut runs = self.0.lock();
-        if let Some((preload, _)) =
-            runs.last().filter(|(last, _)| !last.0.flight.is_over() && !last.0.is_stopped())
-        {
+        let is_going = |run: &Walk<K>| !run.flight.is_over() && !run.is_stopped();
+        if let Some((preload, _)) = runs.last().filter(|(last, _)| is_going(&last.0)) {
             return preload.clone();
         }
         let stop = (shared.options.limit() == 0).then_some(PreloadState::Full);
-        let status = Lock::new(Status {
-            done: 0,
-            errors: Vec::new(),
-            stop,
-            oversized_in_a_row: 0,
-            lap_began: Instant::now(),
-        });
-        let run = Arc::new(Run { flight: leader.flight(), status, total, reclaims_before });
+        let status =
+            Status { done: 0, errors: vec![], stop, oversized_in_a_row: 0, lap_began: Instant::now() };
+        let run =
+            Arc::new(Walk { flight: leader.flight(), status: Lock::new(status), total, reclaims_before });
         let (preload, shared) = (Preload(run.clone()), shared.clone());
         let lead = move || {
             // The crew is dropped last, when nobody waits for this thread's flight, and so waits for its workers.
             let mut crew = Crew::default();
             let _leader = leader.begin();
-            run.stop(
-                run.lead(&shared, &mut crew).map_or_else(PreloadState::Failed, |()| PreloadState::Complete),
-            );
+            let outcome = run.lead(&shared, &mut crew);
+            run.stop(outcome.map_or_else(PreloadState::Failed, |()| PreloadState::Complete));
         };
         let fail = |error: std::io::Error| preload.0.stop(PreloadState::Failed(error.into()));
         let worker =
@@ -192,7 +177,7 @@ impl<K: Id> Preloader<K> {
     }
 }
 
-struct Run<K> {
+struct Walk<K> {
     flight: Flight,
     status: Lock<Status<K>>,
     total: usize,
@@ -210,7 +195,7 @@ struct Status<K> {
     lap_began: Instant,
 }
 
-impl<K> Run<K> {
+impl<K> Walk<K> {
     fn stop(&self, reason: PreloadState) {
         self.status.lock().stop.get_or_insert(reason);
     }
@@ -225,7 +210,7 @@ impl<K> Run<K> {
     }
 }
 
-impl<K: Id> Run<K> {
+impl<K: Id> Walk<K> {
     /// Orders the ids from the crew, and returns when all are dealt with.
     fn lead<V: Sample>(self: &Arc<Self>, shared: &Arc<Shared<K, V>>, crew: &mut Crew) -> Result<()> {
         let (mut orders, threads) = (VecDeque::<Order<_>>::new(), shared.options.threads);
@@ -241,10 +226,9 @@ impl<K: Id> Run<K> {
         });
         // After a cycle, later orders may find no worker.
         if matches!(walked, Err(Error::Cycle)) {
-            walked
-        } else {
-            orders.into_iter().try_for_each(|order| order.wait().map(drop))
+            return walked;
         }
+        orders.into_iter().try_for_each(|order| order.wait().map(drop))
     }
 
     fn work<V: Sample>(&self, shared: &Shared<K, V>, id: K) -> Result<()> {

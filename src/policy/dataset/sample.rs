@@ -102,23 +102,15 @@ impl Weight {
         // A few handles and labels are bookkeeping. A large value, or one that points to nothing, is the data itself.
         let is_data = size_of::<V>() > HANDLES_BYTES || (own_bytes == 0 && blocks.is_empty());
         let (data, handles) = if is_data { (size_of::<V>().max(1), 0) } else { (0, size_of::<V>()) };
-        let books = entry_bytes
-            + handles
-            + 2 * id_bytes.0
-            + blocks.len() * (STORAGE_OVERHEAD + 3 * size_of::<Block>());
-        Self {
-            own_bytes: own_bytes.saturating_add(data + overhead(others, books)),
-            books,
-            blocks,
-            charge: None,
-        }
+        let headers = blocks.len() * (STORAGE_OVERHEAD + 3 * size_of::<Block>());
+        let books = entry_bytes + handles + 2 * id_bytes.0 + headers;
+        let own_bytes = own_bytes.saturating_add(data + overhead(others, books));
+        Self { own_bytes, books, blocks, charge: None }
     }
 
     pub(super) fn bytes_where(&self, counts: impl Fn(Block) -> bool) -> usize {
-        self.blocks
-            .iter()
-            .filter(|&&block| counts(block))
-            .fold(self.own_bytes, |sum, block| sum.saturating_add(block.1))
+        let counted = self.blocks.iter().filter(|&&block| counts(block));
+        counted.fold(self.own_bytes, |sum, block| sum.saturating_add(block.1))
     }
 
     /// Has `budget` count the sample, if there is free room.

@@ -95,10 +95,8 @@ impl<K: Id, V: Sample> Shared<K, V> {
     }
 
     pub(super) fn observe(&self, metric: Metric, duration: Duration) {
-        self.options
-            .observer
-            .iter()
-            .for_each(|observer| observer.record(&self.options.name, metric, duration));
+        let DatasetOptions { observer, name, .. } = &self.options;
+        observer.iter().for_each(|observer| observer.record(name, metric, duration));
     }
 
     pub(super) fn stats(&self) -> DatasetStats {

@@ -37,13 +37,8 @@ impl<K, V> Store<K, V> {
         3 * size_of::<(K, Entry<V>)>() + 2 * size_of::<(u64, K, Weight)>() + 32;
 
     pub(super) fn new() -> Self {
-        Self {
-            entries: HashMap::new(),
-            queue: BTreeMap::new(),
-            tally: Tally::default(),
-            own_bytes: 0,
-            books: 0,
-        }
+        let (entries, queue, tally) = Default::default();
+        Self { entries, queue, tally, own_bytes: 0, books: 0 }
     }
 
     pub(super) fn bytes(&self) -> usize {

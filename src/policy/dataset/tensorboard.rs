@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
-use std::{fmt, process};
+use std::{fmt, iter, process};
 
 use super::{Metric, Observer};
 use crate::sync::Lock;
@@ -15,6 +15,11 @@ use crate::{Error, Result};
 
 /// How stale the file may be while values keep coming: a livelier dashboard against more writes.
 const FLUSH_EVERY: Duration = Duration::from_secs(2);
+
+const INTEGER: u8 = 0;
+const DOUBLE: u8 = 1;
+const BYTES: u8 = 2;
+const FLOAT: u8 = 5;
 
 /// An [`Observer`] that writes a TensorBoard event file.
 ///
@@ -59,13 +64,11 @@ impl TensorBoard {
         // The fraction of the second tells apart containers whose processes have the same id.
         let (seconds, fraction, process) = (now.as_secs(), now.subsec_nanos(), process::id());
         let path = folder.join(format!("events.out.tfevents.{seconds}.{fraction:09}.{process}.{number}"));
-        let start = |file| {
-            let mut file = BufWriter::new(file);
-            write_record(&mut file, &version_event(now))?;
-            file.flush().map(|()| file)
-        };
-        let file =
-            File::create_new(&path).and_then(start).map_err(|error| Error::from(error).in_file(&path))?;
+        // `file_version = 3`
+        let start =
+            |mut file: File| file.write_all(&record(now, &nested(3, b"brain.Event:2"))).map(|()| file);
+        let file = File::create_new(&path).and_then(start).map(BufWriter::new);
+        let file = file.map_err(|error| Error::from(error).in_file(&path))?;
         let log = Log { file: Ok(file), next_steps: HashMap::new(), flushed_at: now };
         Ok(Self { path, log: Arc::new(Lock::new(log)) })
     }
@@ -93,9 +96,9 @@ impl Observer for TensorBoard {
         let (tag, now) = (format!("{dataset}/{metric}"), wall_time());
         let mut log = self.log.lock();
         let step = log.next_steps.entry(tag.clone()).or_default();
-        let event = scalar_event(now, *step, &tag, duration.as_secs_f32());
+        let event = record(now, &scalar(*step, &tag, duration.as_secs_f32()));
         *step += 1;
-        log.attempt(|file| write_record(file, &event));
+        log.attempt(|file| file.write_all(&event));
         if now.abs_diff(log.flushed_at) >= FLUSH_EVERY {
             log.flushed_at = now;
             log.attempt(BufWriter::flush);
@@ -123,62 +126,34 @@ fn wall_time() -> Duration {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
-/// A TFRecord: the length and then the content, each followed by its masked CRC-32C.
-fn write_record(file: &mut impl Write, content: &[u8]) -> io::Result<()> {
+/// A TFRecord of `Event { wall_time = 1, ... }`: the length and then the content, each followed by its masked CRC-32C.
+/// It is written in one piece, so that a forked child's records never tear its parent's.
+fn record(now: Duration, fields: &[u8]) -> Vec<u8> {
     static CRC32C: crc::Crc<u32> = crc::Crc::<u32>::new(&crc::CRC_32_ISCSI);
-    for part in [&(content.len() as u64).to_le_bytes(), content] {
-        let masked = CRC32C.checksum(part).rotate_right(15).wrapping_add(0xa282_ead8);
-        file.write_all(part)?;
-        file.write_all(&masked.to_le_bytes())?;
-    }
-    Ok(())
+    let masked = |part| CRC32C.checksum(part).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes();
+    let event = [&[key(1, DOUBLE)][..], &now.as_secs_f64().to_le_bytes(), fields].concat();
+    let length = (event.len() as u64).to_le_bytes();
+    [&length[..], &masked(&length), &event, &masked(&event)].concat()
 }
 
-/// `Event { wall_time = 1, file_version = 3 }`
-fn version_event(now: Duration) -> Vec<u8> {
-    Message::default().double(1, now.as_secs_f64()).bytes(3, b"brain.Event:2").0
+/// `step = 2, summary = 5 { value = 1 { tag = 1, simple_value = 2 } }`
+fn scalar(step: u64, tag: &str, value: f32) -> Vec<u8> {
+    let value = [&nested(1, tag.as_bytes())[..], &[key(2, FLOAT)], &value.to_le_bytes()].concat();
+    [vec![key(2, INTEGER)], varint(step), nested(5, &nested(1, &value))].concat()
 }
 
-/// `Event { wall_time = 1, step = 2, summary = 5 { value = 1 { tag = 1, simple_value = 2 } } }`
-fn scalar_event(now: Duration, step: u64, tag: &str, scalar: f32) -> Vec<u8> {
-    let value = Message::default().bytes(1, tag.as_bytes()).float(2, scalar);
-    let summary = Message::default().bytes(1, &value.0);
-    Message::default().double(1, now.as_secs_f64()).integer(2, step).bytes(5, &summary.0).0
+/// A protobuf field starts with its number and its wire type.
+fn key(field: u8, wire_type: u8) -> u8 {
+    field << 3 | wire_type
 }
 
-/// A protobuf message. Each field starts with its number and, in the low three bits, its wire type.
-#[derive(Default)]
-struct Message(Vec<u8>);
+fn nested(field: u8, content: &[u8]) -> Vec<u8> {
+    [&[key(field, BYTES)][..], &varint(content.len() as u64), content].concat()
+}
 
-impl Message {
-    fn integer(self, field: u64, value: u64) -> Self {
-        self.varint(field << 3).varint(value)
-    }
-
-    fn double(self, field: u64, value: f64) -> Self {
-        self.varint(field << 3 | 1).raw(&value.to_le_bytes())
-    }
-
-    fn bytes(self, field: u64, value: &[u8]) -> Self {
-        self.varint(field << 3 | 2).varint(value.len() as u64).raw(value)
-    }
-
-    fn float(self, field: u64, value: f32) -> Self {
-        self.varint(field << 3 | 5).raw(&value.to_le_bytes())
-    }
-
-    fn varint(mut self, mut value: u64) -> Self {
-        while value >= 0x80 {
-            self.0.push(value as u8 | 0x80);
-            value >>= 7;
-        }
-        self.raw(&[value as u8])
-    }
-
-    fn raw(mut self, bytes: &[u8]) -> Self {
-        self.0.extend_from_slice(bytes);
-        self
-    }
+fn varint(value: u64) -> Vec<u8> {
+    let rests = iter::successors(Some(value), |rest| Some(rest >> 7).filter(|&rest| rest > 0));
+    rests.map(|rest| if rest < 0x80 { rest as u8 } else { rest as u8 | 0x80 }).collect()
 }
 
 #[cfg(test)]

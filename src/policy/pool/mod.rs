@@ -38,9 +38,9 @@ const ENTRY_BYTES: usize = STORAGE_OVERHEAD + 256;
 /// # Ok::<(), tensorheap::Error>(())
 /// ```
 #[doc(alias = "TensorPool", alias = "GradientMemoryPool")]
-pub struct Pool<M: Memory = DefaultMemory>(Arc<Shared<M>>);
+pub struct Pool<M: Memory = DefaultMemory>(Arc<Depot<M>>);
 
-struct Shared<M: Memory> {
+struct Depot<M: Memory> {
     /// Unshared, initialised, of `memory`, and counted by our budgets and no others.
     shelf: Lock<Shelf<(Storage<M>, Option<Charge>)>>,
     memory: M,
@@ -78,8 +78,8 @@ impl<M: Memory + Send + Sync + 'static> Pool<M> {
     pub fn with_options_in(options: PoolOptions, memory: M) -> Self {
         static POOLS: AtomicUsize = AtomicUsize::new(1);
         let (shelf, memory_budgets) = (Lock::new(Shelf::new()), Storage::budgets_of(&memory));
-        let shared =
-            Arc::new(Shared { shelf, memory, memory_budgets, options, number: POOLS.fetch_add(1, Relaxed) });
+        let number = POOLS.fetch_add(1, Relaxed);
+        let shared = Arc::new(Depot { shelf, memory, memory_budgets, options, number });
         shared.budgets().for_each(|budget| budget.enrol(&shared));
         Self(shared)
     }
@@ -117,13 +117,10 @@ impl<M: Memory + Clone> Pool<M> {
     #[cold]
     fn allocate(&self, bytes: usize) -> Result<Storage<M>> {
         let allocate = || Storage::zeroed(bytes, self.0.memory.clone(), self.0.options.budget.as_slice());
+        // A budget asks for idle storage by itself, but a full device or heap does not.
+        let may_fit = |limit: Option<usize>| limit.is_none_or(|limit| bytes <= limit);
         let storage = match allocate() {
-            // A budget asks for idle storage by itself, but a full device or heap does not.
-            Err(Error::OutOfMemory(report))
-                if report.limit.is_none_or(|limit| bytes <= limit) && self.clear() > 0 =>
-            {
-                allocate()
-            }
+            Err(Error::OutOfMemory(report)) if may_fit(report.limit) && self.clear() > 0 => allocate(),
             outcome => outcome,
         }?;
         storage.marks().origin.store(self.0.number, Relaxed);
@@ -154,26 +151,19 @@ impl<M: Memory> Pool<M> {
     #[doc(alias = "return_tensor")]
     pub fn put(&self, tensor: impl Into<AnyTensor<M>>) -> bool {
         let Ok(storage) = tensor.into().into_storage() else { return false };
-        let (Shared { shelf, options, .. }, bytes) = (&*self.0, storage.bytes());
-        if !(1..=options.max_tensor_bytes).contains(&bytes)
-            || options.max_per_size == 0
-            || !self.0.adopt(&storage)
-        {
+        let (Depot { shelf, options, .. }, bytes) = (&*self.0, storage.bytes());
+        let is_wanted = (1..=options.max_tensor_bytes).contains(&bytes) && options.max_per_size > 0;
+        if !(is_wanted && self.0.adopt(&storage)) {
             return false;
         }
         let (mut shelf, mut displaced) = (shelf.lock(), Vec::new());
         let overhead = tally::overhead(shelf.total.pooled_tensors * ENTRY_BYTES, ENTRY_BYTES);
         let Some(room) = options.max_bytes.checked_sub(bytes + overhead) else { return false };
-        let charge = match self
-            .0
-            .budgets()
-            .next()
-            .filter(|_| overhead > 0)
-            .map(|budget| budget.charge_if_free(overhead))
-        {
-            Some(None) => return false,
-            charge => charge.flatten(),
-        };
+        let payer = self.0.budgets().next().filter(|_| overhead > 0);
+        let charge = payer.and_then(|budget| budget.charge_if_free(overhead));
+        if payer.is_some() && charge.is_none() {
+            return false;
+        }
         if shelf.size(bytes).stats.pooled_tensors >= options.max_per_size {
             displaced.extend(shelf.pop_coldest(Some(bytes)));
         }
@@ -195,9 +185,7 @@ impl<M: Memory> Pool<M> {
     #[doc(alias = "clear_pool")]
     pub fn trim(&self, keep: f64) -> Result<usize> {
         if !(0.0..=1.0).contains(&keep) {
-            return Err(Error::InvalidArgument(format!(
-                "the share to keep must be from 0 to 1, found {keep}"
-            )));
+            return Err(Error::InvalidArgument(format!("the share to keep must be 0 to 1, found {keep}")));
         }
         let idle = self.stats().pooled_bytes;
         // To the nearest byte, as 0.29 x 100 is just under 29.
@@ -228,7 +216,7 @@ impl<M: Memory> Pool<M> {
     }
 }
 
-impl<M: Memory> Shared<M> {
+impl<M: Memory> Depot<M> {
     fn budgets(&self) -> impl Iterator<Item = &Budget> {
         self.options.budget.iter().chain(&self.memory_budgets)
     }
@@ -261,7 +249,7 @@ impl<M: Memory> Shared<M> {
     }
 }
 
-impl<M: Memory + Send + Sync> Holder for Shared<M> {
+impl<M: Memory + Send + Sync> Holder for Depot<M> {
     fn name(&self) -> &str {
         "the pool"
     }
