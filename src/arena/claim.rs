@@ -129,24 +129,29 @@ impl<'a> Turn<'a> {
             let mut chances: Vec<_> = self.budget.chain().map(|budget| (budget, budget.holders())).collect();
             'steps: loop {
                 self.step(true);
-                let (full, wanted) = match attempt() {
+                let shortage = match attempt() {
                     Ok(outcome) => return Ok(outcome),
-                    Err(shortage) => shortage[0],
+                    Err(shortage) => shortage,
                 };
-                let (_, holders) =
-                    chances.iter_mut().find(|(budget, _)| budget.is(full)).expect("it is ours");
-                for (is_loss, holder) in offers(holders) {
-                    if is_loss {
-                        match self.sacrifice(attempt) {
-                            Some(outcome) => return Ok(outcome),
-                            None => continue,
+                for (full, wanted) in shortage {
+                    let (_, holders) =
+                        chances.iter_mut().find(|(budget, _)| budget.is(full)).expect("it is ours");
+                    let offers = offers(holders);
+                    // Room further out helps only if a loss may yet be enough here.
+                    if offers.len() == 0 {
+                        break;
+                    }
+                    for (is_loss, holder) in offers {
+                        if !is_loss {
+                            let live = full.live();
+                            if !holder.give(wanted) && full.live() >= live {
+                                holders.retain(|other| !other.ptr_eq(&Arc::downgrade(&holder)));
+                            }
+                            continue 'steps;
+                        } else if let Some(outcome) = self.sacrifice(attempt) {
+                            return Ok(outcome);
                         }
                     }
-                    let live = full.live();
-                    if !holder.give(wanted) && full.live() >= live {
-                        holders.retain(|other| !other.ptr_eq(&Arc::downgrade(&holder)));
-                    }
-                    continue 'steps;
                 }
                 break;
             }
@@ -192,7 +197,7 @@ fn alive(holders: &[Weak<dyn Holder>]) -> impl Iterator<Item = Arc<dyn Holder>> 
 }
 
 /// Who has something to give, and whether it would be a loss, cheapest first.
-fn offers(holders: &[Weak<dyn Holder>]) -> impl Iterator<Item = (bool, Arc<dyn Holder>)> + use<> {
+fn offers(holders: &[Weak<dyn Holder>]) -> impl ExactSizeIterator<Item = (bool, Arc<dyn Holder>)> + use<> {
     let mut offers = Vec::new();
     for holder in alive(holders) {
         offers.extend(holder.cost().map(|cost| (cost, false, holder.clone())));

@@ -2,7 +2,7 @@ use std::thread;
 
 use tensorheap::policy::Manager;
 use tensorheap::policy::dataset::DatasetOptions;
-use tensorheap::tensor::Tensor;
+use tensorheap::tensor::{DefaultMemory, Tensor};
 use tensorheap::{Error, Result};
 
 use crate::bytes;
@@ -184,6 +184,17 @@ fn a_refused_request_destroys_no_checkpoint() -> Result<()> {
     manager.checkpoints().store("input", manager.pool().zeros::<u8>(&[40])?, 1.0)?;
     assert!(manager.pool().zeros::<u8>(&[60]).is_err());
     manager.checkpoints().get::<u8>("input").map(drop)
+}
+
+#[test]
+fn a_stored_value_and_a_neighbours_samples_make_room_together() -> Result<()> {
+    let whole = tensorheap::arena::Budget::new(100);
+    let manager = Manager::with_options_in(whole.child(60), Default::default(), DefaultMemory::default());
+    let cache = DatasetOptions::new().budget(whole.clone()).build_fn([], |&(): &()| Ok(bytes(60)));
+    manager.checkpoints().store("x", bytes(40), 1.0)?;
+    drop(cache.get(&())?);
+    assert_eq!(whole.free_bytes(), 0);
+    manager.budget().charge(60).map(drop)
 }
 
 #[test]
