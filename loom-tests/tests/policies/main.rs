@@ -132,7 +132,7 @@ fn full_manager() -> Arc<(Manager, Lazy<u8>)> {
 fn two_requests_that_fit_together_both_get_in() {
     model(1, || {
         let charge = |(manager, _): &(Manager, _)| manager.budget().charge(2).unwrap();
-        race(&full_manager(), charge, charge);
+        drop(race(&full_manager(), charge, charge));
     });
 }
 
@@ -206,7 +206,7 @@ fn a_load_that_began_before_invalidation_is_neither_kept_nor_joined() {
         let shared = Arc::new((options().build_fn([], move |_: &u8| Ok(file.load(SeqCst))), version));
         race(
             &shared,
-            |(cache, _)| cache.get(&0),
+            |(cache, _)| drop(cache.get(&0).unwrap()),
             |(cache, version)| {
                 version.store(1, SeqCst);
                 cache.invalidate(&0);
