@@ -16,7 +16,6 @@ mod sync;
 mod tensor;
 
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 
 use allocator_api2::alloc::{AllocError, Allocator, Global as TensorHeap, Layout};
@@ -24,6 +23,7 @@ use arena::Budget;
 use error::{Error, OutOfMemory, Result};
 use policy::dataset::{DatasetCache, DatasetOptions};
 use policy::{Lazy, Manager};
+use sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use tensor::Tensor;
 
 fn model(preemptions: usize, body: fn()) {
@@ -142,7 +142,7 @@ fn memory_that_another_thread_is_freeing_is_waited_for() {
         let free = |(manager, lazy): &(Manager, Lazy<u8>)| {
             _ = (manager.pool().clear(), lazy.clear(), manager.checkpoints().clear())
         };
-        race(&full_manager(), free, |(manager, _)| drop(manager.budget().charge(4).unwrap()));
+        race(&full_manager(), |(manager, _)| drop(manager.budget().charge(4).unwrap()), free);
     });
 }
 
