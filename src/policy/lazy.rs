@@ -80,7 +80,7 @@ impl<T: Element, M: Memory + Clone> Lazy<T, M> {
                     continue;
                 }
                 Slot::Listed(rank) => {
-                    if let Some(value) = self.roster.list.read().values.get(rank) {
+                    if let Some(value) = self.roster.list.lock().values.get(rank) {
                         return value.downcast_ref().cloned();
                     }
                 }
@@ -108,7 +108,7 @@ impl<T: Element, M: Memory + Clone> Lazy<T, M> {
 impl<T: Element, M: Memory> Lazy<T, M> {
     /// Whether the value is there. This never waits for a computation.
     pub fn is_computed(&self) -> bool {
-        matches!(&*self.slot.lock(), Slot::Listed(rank) if self.roster.list.read().values.contains_key(rank))
+        matches!(&*self.slot.lock(), Slot::Listed(rank) if self.roster.list.lock().values.contains_key(rank))
     }
 
     /// Drops the value, so that the next [`get`](Self::get) computes it again. A computation that is under
@@ -169,11 +169,11 @@ impl<M: Memory + Send + Sync> Holder for Roster<M> {
     }
 
     fn held_bytes(&self) -> usize {
-        self.list.read().tally.bytes
+        self.list.lock().tally.bytes
     }
 
     fn cost(&self) -> Option<f64> {
-        self.list.read().cheapest_idle().map(|(cost, _)| f64::from_bits(cost))
+        self.list.lock().cheapest_idle().map(|(cost, _)| f64::from_bits(cost))
     }
 
     fn give(&self, _wanted_bytes: usize) -> bool {

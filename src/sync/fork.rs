@@ -8,7 +8,7 @@ use std::io;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 pub(super) use std::thread::JoinHandle;
 use std::time::Duration;
@@ -107,25 +107,21 @@ pub(super) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Res
     })
 }
 
-/// A reader-writer lock, for sections that are short and wait for nothing but other such locks. It is never poisoned.
+/// A mutex for sections that are short and wait for nothing but other such locks. It is never poisoned.
 #[derive(Default)]
-pub(crate) struct Lock<T>(RwLock<T>);
-
-pub(crate) type Guard<'a, T> = Locked<RwLockWriteGuard<'a, T>>;
+pub(crate) struct Lock<T>(Mutex<T>);
 
 impl<T> Lock<T> {
     pub(crate) const fn new(value: T) -> Self {
-        Self(RwLock::new(value))
+        Self(Mutex::new(value))
     }
 
     #[inline]
     pub(crate) fn lock(&self) -> Guard<'_, T> {
-        Locked::new(|| self.0.write().unwrap_or_else(PoisonError::into_inner))
-    }
-
-    #[inline]
-    pub(crate) fn read(&self) -> Locked<RwLockReadGuard<'_, T>> {
-        Locked::new(|| self.0.read().unwrap_or_else(PoisonError::into_inner))
+        let pass = (!IS_INSIDE.get()).then(Pass::new);
+        let guard = super::lock(&self.0);
+        IS_INSIDE.set(true);
+        Guard { guard, pass }
     }
 
     #[inline]
@@ -135,23 +131,13 @@ impl<T> Lock<T> {
 }
 
 /// Nested ones are dropped innermost first.
-pub(crate) struct Locked<G> {
-    guard: G,
+pub(crate) struct Guard<'a, T> {
+    guard: MutexGuard<'a, T>,
     /// Only the outermost has one.
     pass: Option<Pass>,
 }
 
-impl<G> Locked<G> {
-    #[inline]
-    fn new(lock: impl FnOnce() -> G) -> Self {
-        let pass = (!IS_INSIDE.get()).then(Pass::new);
-        let guard = lock();
-        IS_INSIDE.set(true);
-        Self { guard, pass }
-    }
-}
-
-impl<G> Drop for Locked<G> {
+impl<T> Drop for Guard<'_, T> {
     #[inline]
     fn drop(&mut self) {
         if self.pass.is_some() {
@@ -160,18 +146,18 @@ impl<G> Drop for Locked<G> {
     }
 }
 
-impl<G: Deref> Deref for Locked<G> {
-    type Target = G::Target;
+impl<T> Deref for Guard<'_, T> {
+    type Target = T;
 
     #[inline]
-    fn deref(&self) -> &G::Target {
+    fn deref(&self) -> &T {
         &self.guard
     }
 }
 
-impl<G: DerefMut> DerefMut for Locked<G> {
+impl<T> DerefMut for Guard<'_, T> {
     #[inline]
-    fn deref_mut(&mut self) -> &mut G::Target {
+    fn deref_mut(&mut self) -> &mut T {
         &mut self.guard
     }
 }

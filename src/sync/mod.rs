@@ -6,6 +6,7 @@
 mod crew;
 mod flight;
 mod fork;
+mod sharded;
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 pub(crate) use std::sync::*;
@@ -18,6 +19,10 @@ pub(crate) use crew::{Crew, Order, Worker};
 use crossbeam_channel as channel;
 pub(crate) use flight::{Flight, Leader};
 pub(crate) use fork::{Guard, Lock};
+pub(crate) use sharded::Sharded;
+
+/// Of a [`Sharded`]. More keeps more readers apart, and makes each write dearer.
+const SHARDS: usize = 8;
 
 /// A `static` that holds a lock, which loom must make anew for each run.
 macro_rules! global {

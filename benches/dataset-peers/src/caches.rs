@@ -33,7 +33,7 @@ pub struct Ours<const LRU: bool>(DatasetCache<usize, Sample>);
 impl<const LRU: bool> Cache for Ours<LRU> {
     fn with_room_for(samples: usize) -> Self {
         let eviction = if LRU { Eviction::LeastRecentlyUsed } else { Eviction::Never };
-        let options = DatasetOptions::new().max_bytes(samples * SAMPLE_BYTES).eviction(eviction);
+        let options = DatasetOptions::new().max_bytes(samples * 1024).eviction(eviction);
         Self(options.build_fn([], |_| Ok(load())))
     }
 

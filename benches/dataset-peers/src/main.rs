@@ -63,7 +63,7 @@ fn medians<const N: usize>(rounds: usize, mut round: impl FnMut() -> [f64; N]) -
 
 fn hits() {
     println!("| ns a hit | {CONTESTANTS}");
-    for samples in [100, 10_000, 1_000_000] {
+    for samples in [100, 10_000] {
         let timers = each_cache!(hit_timer(samples));
         for threads in [1, 2] {
             let times = medians(7, || timers.each_ref().map(|timer| timer(threads)));

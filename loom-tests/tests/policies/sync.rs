@@ -4,12 +4,17 @@
 mod crew;
 #[path = "../../../src/sync/flight.rs"]
 mod flight;
+#[path = "../../../src/sync/sharded.rs"]
+mod sharded;
 
 use std::time::Duration;
 
 pub(crate) use crew::{Crew, Order, Worker};
 pub(crate) use flight::{Flight, Leader};
 pub use loom_tests::sync::{Condvar, Mutex, MutexGuard, MutexGuard as Guard, lock};
+pub(crate) use sharded::Sharded;
+
+const SHARDS: usize = 2;
 
 macro_rules! local {
     ($($(#[$doc:meta])* static $name:ident: $type:ty = const $value:block;)*) => {
@@ -63,10 +68,6 @@ impl<T> Lock<T> {
         lock(&self.0)
     }
 
-    pub fn read(&self) -> Guard<'_, T> {
-        lock(&self.0)
-    }
-
     pub fn get_mut(&mut self) -> &mut T {
         self.0.get_mut().unwrap()
     }
@@ -80,7 +81,8 @@ fn wait_until<T>(condvar: &Condvar, mut guard: Guard<'_, T>, _: Duration, is_don
 }
 
 pub fn this_thread() -> usize {
-    static NEXT: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(1);
+    // Each run counts anew, since the number chooses a shard.
+    loom::lazy_static! { static ref NEXT: std::sync::atomic::AtomicUsize = 1.into(); }
     loom::thread_local!(static NUMBER: usize = NEXT.fetch_add(1, atomic::Ordering::Relaxed));
     NUMBER.with(|number| *number)
 }

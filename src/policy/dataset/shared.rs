@@ -18,13 +18,14 @@ use super::store::Store;
 use super::{DatasetOptions, DatasetStats, Eviction, Id, Metric, Sample};
 use crate::Result;
 use crate::arena::{Budget, Holder};
-use crate::sync::{Flight, Leader, Lock};
+use crate::sync::{Flight, Leader, Sharded};
 
 pub(super) struct Shared<K, V> {
     pub(super) source: Box<dyn AnySource<K, V>>,
     pub(super) options: DatasetOptions,
-    pub(super) state: Lock<State<K, V>>,
-    /// Ticks at each hit and each insertion.
+    /// Its readers count the hits.
+    pub(super) state: Sharded<State<K, V>>,
+    /// Ticks at each use that eviction goes by.
     clock: AtomicU64,
 }
 
@@ -32,7 +33,6 @@ pub(super) struct State<K, V> {
     pub(super) store: Store<K, V>,
     pub(super) loads: HashMap<K, Load<V>>,
     stats: DatasetStats,
-    insertions: u64,
     /// How often the budget has taken memory back.
     pub(super) reclaims: u64,
 }
@@ -60,8 +60,8 @@ impl<K, V> Shared<K, V> {
 
 impl<K: Id, V: Sample> Shared<K, V> {
     pub(super) fn new(source: Box<dyn AnySource<K, V>>, options: DatasetOptions) -> Arc<Self> {
-        let (loads, stats, insertions, reclaims, clock) = Default::default();
-        let state = Lock::new(State { store: Store::new(), loads, stats, insertions, reclaims });
+        let (loads, stats, reclaims, clock) = Default::default();
+        let state = Sharded::new(State { store: Store::new(), loads, stats, reclaims });
         let shared = Arc::new(Self { source, options, state, clock });
         shared.options.budget.iter().for_each(|budget| budget.enrol(&shared));
         shared
@@ -74,13 +74,14 @@ impl<K: Id, V: Sample> Shared<K, V> {
         K: Borrow<Q>,
     {
         let began = self.options.observer.is_some().then(Instant::now);
-        let sample = self.state.read().store.entries.get(id).map(|entry| {
-            let now = self.clock.fetch_add(1, Relaxed);
-            if self.options.eviction == Eviction::LeastRecentlyUsed {
-                entry.used_at.store(now, Relaxed);
-            }
-            entry.sample.clone()
-        })?;
+        let mut state = self.state.read();
+        let entry = state.store.entries.get(id)?;
+        if self.options.eviction == Eviction::LeastRecentlyUsed {
+            entry.used_at.store(self.clock.fetch_add(1, Relaxed), Relaxed);
+        }
+        let sample = entry.sample.clone();
+        state.count += 1;
+        drop(state);
         began.inspect(|began| self.observe(Metric::CacheHit, began.elapsed()));
         Some(sample)
     }
@@ -100,9 +101,9 @@ impl<K: Id, V: Sample> Shared<K, V> {
     }
 
     pub(super) fn stats(&self) -> DatasetStats {
-        let State { store, stats, insertions, .. } = &*self.state.read();
-        let (hits, samples) = (self.clock.load(Relaxed) - insertions, store.entries.len());
-        DatasetStats { hits, samples, held_bytes: store.bytes(), max_bytes: self.options.limit(), ..*stats }
+        let (hits, state) = (self.state.count(), self.state.read());
+        let (samples, held_bytes) = (state.store.entries.len(), state.store.bytes());
+        DatasetStats { hits, samples, held_bytes, max_bytes: self.options.limit(), ..state.stats }
     }
 
     /// Loads the sample, unless another thread is doing so or has just done so. Only a read gets it, or evicts for it.
@@ -145,7 +146,7 @@ impl<K: Id, V: Sample> Shared<K, V> {
         let mut weighed = sample.and_then(|sample| contain(|| Ok((sample, self.weigh(id, sample, evict)))));
         let mut evicted = Vec::new();
 
-        let State { store, loads, stats, insertions, .. } = &mut *self.state.lock();
+        let State { store, loads, stats, .. } = &mut *self.state.lock();
         (stats.loads, stats.failed_loads) = (stats.loads + 1, stats.failed_loads + u64::from(failed));
         (stats.load_time, stats.max_load_time) = (stats.load_time + time, stats.max_load_time.max(time));
         let is_current =
@@ -163,7 +164,7 @@ impl<K: Id, V: Sample> Shared<K, V> {
             stats.evictions += 1;
         }
         store.insert(id, sample.clone(), std::mem::take(weight), self.clock.fetch_add(1, Relaxed));
-        (*insertions, stats.peak_bytes) = (*insertions + 1, stats.peak_bytes.max(store.bytes()));
+        stats.peak_bytes = stats.peak_bytes.max(store.bytes());
         Ok(Admission::Kept)
     }
 
