@@ -1,5 +1,6 @@
 //! Element types, and the conversions between them.
 
+use super::halves;
 use half::{bf16, f16};
 use std::fmt;
 
@@ -219,13 +220,15 @@ macro_rules! half_float {
             type Lane = f32;
             #[inline(always)]
             fn to_scalar(self) -> Scalar {
-                Scalar::Single(super::halves::$widen(self))
+                Scalar::Single(halves::$widen(self))
             }
             #[inline(always)]
             fn from_scalar(value: Scalar) -> Self {
-                super::halves::$narrow(match value {
+                halves::$narrow(match value {
                     Scalar::Single(value) => value,
-                    wide => super::halves::round_to_odd(f64::from_scalar(wide)),
+                    Scalar::Double(value) => halves::round_to_odd(value),
+                    Scalar::Unsigned(value) => halves::round_integer_to_odd(value),
+                    Scalar::Signed(value) => halves::round_integer_to_odd(value.unsigned_abs()).copysign(value as f32),
                 })
             }
             #[inline(always)]

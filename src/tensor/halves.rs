@@ -57,3 +57,12 @@ pub(super) fn round_to_odd(value: f64) -> f32 {
     let toward_zero = nearest.to_bits() - u32::from(rounded > exact);
     f32::from_bits(toward_zero | u32::from(rounded != exact))
 }
+
+/// As [`round_to_odd`], for an integer, which may have more bits than even an `f64`.
+#[inline(always)]
+pub(super) fn round_integer_to_odd(value: u64) -> f32 {
+    const LOST: u64 = u64::MAX >> f64::MANTISSA_DIGITS;
+    // If any of the bits that may not fit is set, the carry sets the one above them.
+    let odd = (value | ((value & LOST) + LOST)) & !LOST;
+    round_to_odd((if value >> f64::MANTISSA_DIGITS == 0 { value } else { odd }) as f64)
+}

@@ -8,6 +8,7 @@ mod files;
 mod kernels;
 #[cfg(feature = "ndarray")]
 mod oracle;
+mod rounding;
 mod shapes;
 mod storage;
 #[path = "../arena/strict.rs"]
