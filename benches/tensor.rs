@@ -8,7 +8,6 @@ use std::hint::black_box;
 use std::time::Duration;
 use tensorheap::TensorHeap;
 use tensorheap::half::{bf16, f16};
-use tensorheap::tensor::files::{Safetensors, save_safetensors};
 use tensorheap::tensor::{Element, Tensor};
 
 #[global_allocator]
@@ -105,23 +104,10 @@ fn transpose(criterion: &mut Criterion) {
     }
 }
 
-/// The same header over 16,384 times the data.
-fn open(criterion: &mut Criterion) {
-    let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
-    for (size, len) in [("16KiB", 1 << 6), ("256MiB", 1 << 20)] {
-        let layer = Tensor::<f32>::zeros(&[len]);
-        save_safetensors(&path, (0..64).map(|index| (format!("layer.{index}"), &layer)), &[]).unwrap();
-        let mut group = criterion.benchmark_group(format!("safetensors/{size}"));
-        group.bench_function("open", |bencher| bencher.iter(|| Safetensors::open(&path).unwrap()));
-        // SAFETY: nothing else knows of this file.
-        group.bench_function("map", |bencher| bencher.iter(|| unsafe { Safetensors::map(&path) }.unwrap()));
-    }
-}
-
 fn brief() -> Criterion {
     let (warm_up, measure) = (Duration::from_millis(500), Duration::from_millis(400));
     Criterion::default().warm_up_time(warm_up).measurement_time(measure).sample_size(10).nresamples(2000)
 }
 
-criterion_group!(name = benches; config = brief(); targets = create, kernels, transpose, open);
+criterion_group!(name = benches; config = brief(); targets = create, kernels, transpose);
 criterion_main!(benches);
