@@ -156,7 +156,7 @@ impl<M: Memory + Clone> AnyTensor<M> {
     /// # Errors
     /// [`Error::OutOfMemory`], or the device's error.
     pub fn cast<U: Element>(&self) -> Result<Tensor<U, M>> {
-        with_element!(self.dtype, T => self.downcast_ref::<T>()?.cast())
+        with_element!(self.dtype, T => self.downcast_ref::<T>()?.cast(), _ => Err(self.cannot_cast()))
     }
 
     /// A contiguous copy in storage of its own.
@@ -164,7 +164,8 @@ impl<M: Memory + Clone> AnyTensor<M> {
     /// # Errors
     /// [`Error::OutOfMemory`], or the device's error.
     pub fn to_contiguous(&self) -> Result<Self> {
-        with_element!(self.dtype, T => self.downcast_ref::<T>()?.to_contiguous().map(Self::from))
+        with_element!(self.dtype, T => self.downcast_ref::<T>()?.to_contiguous().map(Self::from),
+            _ => self.copy_words())
     }
 
     #[inline]

@@ -39,12 +39,12 @@ impl<M: Memory> AnyTensor<M> {
     /// How this tensor lies in memory.
     pub fn memory_info(&self) -> MemoryInfo {
         let element_bytes = self.dtype.size_bytes();
-        let first = self.storage.address() + (self.geometry.offset() * element_bytes) as u64;
+        let first = self.storage.address() + self.dtype.bytes_of(self.geometry.offset()) as u64;
         MemoryInfo {
             dtype: self.dtype,
             elements: self.len(),
             element_bytes,
-            logical_bytes: self.len() * element_bytes,
+            logical_bytes: self.dtype.bytes_of(self.len()),
             storage_bytes: self.storage_bytes(),
             contiguous: self.is_contiguous(),
             alignment_bytes: 1 << first.trailing_zeros().min(usize::BITS - 1),

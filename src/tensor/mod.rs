@@ -26,6 +26,7 @@ mod device;
 pub(crate) mod element;
 #[cfg(feature = "files")]
 pub mod files;
+mod float8;
 mod geometry;
 mod halves;
 mod host;
@@ -34,6 +35,7 @@ mod kernels;
 mod memory;
 #[cfg(feature = "ndarray")]
 mod ndarray;
+mod opaque;
 mod reshaping;
 mod storage;
 mod tile;
