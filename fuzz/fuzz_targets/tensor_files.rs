@@ -1,19 +1,24 @@
-//! The safetensors and `.npy` readers: any input is an error, or tensors that the file really holds.
+//! The safetensors, `.npy` and `.npz` readers: any input is an error, or tensors that the file really holds.
 #![no_main]
 
 use arbitrary::Arbitrary;
+use std::io::Write;
 use tensorheap::tensor::files::{Safetensors, npy_from_bytes};
 use tensorheap::tensor::{AnyTensor, DefaultMemory};
+use zip::{CompressionMethod, ZipWriter, write::SimpleFileOptions};
 
-const DTYPES: [(&str, &str, usize); 8] = [
-    ("BOOL", "|b1", 1),
-    ("U8", "|u1", 1),
-    ("I16", ">i2", 2),
-    ("F16", "<f2", 2),
-    ("F32", ">f4", 4),
-    ("I64", "=i8", 8),
-    ("F64", "<f8", 8),
-    ("C64", "<c8", 8),
+/// In safetensors, in `.npy` where it has one of that size, and in bits.
+const DTYPES: [(&str, &str, usize); 10] = [
+    ("BOOL", "|b1", 8),
+    ("F8_E4M3", "uint8", 8),
+    ("I16", ">i2", 16),
+    ("F16", "<e", 16),
+    ("F32", ">f4", 32),
+    ("I64", "=i8", 64),
+    ("F64", "<f8", 64),
+    ("C64", ">c8", 64),
+    ("F4", "", 4),
+    ("F6_E2M3", "", 6),
 ];
 
 /// Random bytes seldom get past a header, so the input describes valid files, and damage to do to them.
@@ -21,6 +26,7 @@ const DTYPES: [(&str, &str, usize); 8] = [
 struct Input {
     dtype: u8,
     fortran_order: bool,
+    compressed: bool,
     padding: u8,
     shape: Vec<u8>,
     /// Where in the header to remove how many bytes, and what to put there.
@@ -37,7 +43,18 @@ impl Input {
             let at = usize::from(*at) % (header.len() + 1);
             header.splice(at..header.len().min(at + usize::from(removed % 8)), added.iter().copied());
         }
-        let mut file = [&prefix(header.len()), &header, data].concat();
+        [&prefix(header.len()), &header, data].concat()
+    }
+
+    fn archive(&self, member: &[u8]) -> Vec<u8> {
+        let method = if self.compressed { CompressionMethod::Deflated } else { CompressionMethod::Stored };
+        let mut archive = ZipWriter::new(std::io::Cursor::new(Vec::new()));
+        archive.start_file("x.npy", SimpleFileOptions::default().compression_method(method)).unwrap();
+        archive.write_all(member).unwrap();
+        archive.finish().unwrap().into_inner()
+    }
+
+    fn damage(&self, mut file: Vec<u8>) -> Vec<u8> {
         for &(at, byte) in &self.overwrites {
             let at = usize::from(at) % file.len();
             file[at] = byte;
@@ -48,40 +65,43 @@ impl Input {
 }
 
 /// Reads every element, and returns the values' bits.
-fn inspect(tensor: &AnyTensor, file: &[u8]) -> Vec<u64> {
+fn inspect(tensor: &AnyTensor, most_bytes: usize) -> Vec<u64> {
     let info = tensor.memory_info();
-    assert!(info.logical_bytes <= file.len() && info.alignment_bytes >= info.element_bytes);
-    let values = tensor.optimize().cast::<f64>().unwrap();
+    assert!(info.logical_bytes <= most_bytes && info.alignment_bytes >= info.element_bytes);
     if let Ok(bools) = tensor.downcast_ref::<bool>() {
         let bools = bools.as_slice().unwrap();
         // SAFETY: a bool is one initialised byte.
         let bytes = unsafe { std::slice::from_raw_parts(bools.as_ptr().cast::<u8>(), bools.len()) };
         assert!(bytes.iter().all(|&byte| byte <= 1));
     }
-    values.iter().map(f64::to_bits).collect()
+    let values = tensor.to_contiguous().unwrap().cast::<f64>();
+    values.map_or(Vec::new(), |values| values.iter().map(f64::to_bits).collect())
 }
 
-/// Returns whether each reader found a tensor.
-fn read(file: &[u8]) -> (bool, bool) {
-    let npy = npy_from_bytes(file).map(|tensor| inspect(&tensor, file)).is_ok();
-    let Ok(opened) = Safetensors::from_bytes(file.to_vec()) else { return (npy, false) };
-    let mut found = false;
-    for name in opened.names() {
-        let lent = opened.get(name).ok().map(|tensor| inspect(&tensor, file));
-        let copied = opened.get_in(name, DefaultMemory::default()).ok().map(|tensor| inspect(&tensor, file));
-        assert_eq!(lent, copied);
-        found |= lent.is_some();
+/// The first tensor's values, if it can be read. Every way of reading it must agree.
+fn read(file: &[u8]) -> Option<Vec<u64>> {
+    let most_bytes = file.len() * if file.starts_with(b"PK") { 1032 } else { 1 };
+    let values = |tensor: tensorheap::Result<AnyTensor>| Some(inspect(&tensor.ok()?, most_bytes));
+    let mut found = Vec::new();
+    if let Ok(opened) = Safetensors::from_bytes(file.to_vec()) {
+        for name in opened.names() {
+            found.push(values(opened.get(name)));
+            assert_eq!(found.last(), Some(&values(opened.get_in(name, DefaultMemory::default()))));
+        }
     }
-    (npy, found)
+    let first = found.into_iter().next().flatten();
+    assert_eq!(values(npy_from_bytes(file)), first.clone().filter(|_| file.starts_with(b"\x93NUMPY")));
+    first
 }
 
 libfuzzer_sys::fuzz_target!(|input: Input| {
     read(&input.data);
 
-    let (dtype, descr, size) = DTYPES[usize::from(input.dtype) % DTYPES.len()];
+    let (dtype, descr, bits) = DTYPES[usize::from(input.dtype) % DTYPES.len()];
     let shape: Vec<_> = input.shape.iter().take(6).map(|len| usize::from(len % 4)).collect();
     let mut data = input.data.clone();
-    data.resize(shape.iter().product::<usize>() * size, 1);
+    let data_bits = shape.iter().product::<usize>() * bits;
+    data.resize(data_bits / 8, 1);
 
     let lens: String = shape.iter().map(|len| format!("{len},")).collect();
     let order = if input.fortran_order { "True" } else { "False" };
@@ -92,9 +112,10 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
         format!(r#"{{"x":{{"dtype":"{dtype}","shape":{shape:?},"data_offsets":[0,{}]}}}}"#, data.len());
     let safetensors = input.file(header, &data, |len| (len as u64).to_le_bytes().to_vec());
 
-    let found = (read(&npy).0, read(&safetensors).1);
+    let [npz, npy, safetensors] =
+        [input.archive(&npy), npy, safetensors].map(|file| read(&input.damage(file)));
     if input.header_edits.is_empty() && input.overwrites.is_empty() && input.cut.is_none() {
-        let valid = dtype != "C64" && (dtype != "BOOL" || data.iter().all(|&byte| byte <= 1));
-        assert_eq!(found, (valid, valid));
+        assert_eq!((npy.is_some(), safetensors.is_some()), (!descr.is_empty(), data_bits.is_multiple_of(8)));
+        assert_eq!(npz, npy);
     }
 });

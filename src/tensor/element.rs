@@ -6,6 +6,9 @@ use std::fmt;
 
 /// The type of a tensor's elements, as a value.
 ///
+/// Those after `F64` come from files, and have no [`Element`]. An [`AnyTensor`](super::AnyTensor) views,
+/// copies and saves them bit for bit, and casts the 8-bit floats to any element.
+///
 /// ```
 /// use tensorheap::tensor::{DType, Element};
 ///
@@ -29,40 +32,78 @@ pub enum DType {
     BF16,
     F32,
     F64,
+    /// PyTorch's `float8_e4m3fn`.
+    F8E4M3,
+    F8E5M2,
+    F8E4M3Fnuz,
+    F8E5M2Fnuz,
+    /// A power of two: PyTorch's `float8_e8m0fnu`.
+    F8E8M0,
+    /// A complex number of two `f32`.
+    C64,
+    /// Packed, as are the 6-bit floats: only a contiguous view of whole bytes can be copied or saved.
+    F4,
+    F6E2M3,
+    F6E3M2,
 }
 
-/// Evaluates `$body` with `$T` standing for the element type of `$dtype`.
+/// Evaluates `$body` with `$T` standing for the element type of `$dtype`. Arms for the dtypes that have none
+/// come after it.
 macro_rules! with_element {
-    ($dtype:expr, $T:ident => $body:expr) => {
-        $crate::tensor::element::with_element!(@ $dtype, $T, $body; Bool bool, U8 u8, I8 i8, U16 u16, I16 i16,
-            U32 u32, I32 i32, U64 u64, I64 i64, F16 half::f16, BF16 half::bf16, F32 f32, F64 f64)
+    ($dtype:expr, $T:ident => $body:expr, $($others:tt)+) => {
+        $crate::tensor::element::with_element!(@ $dtype, $T, $body, [$($others)+];
+            Bool bool, U8 u8, I8 i8, U16 u16, I16 i16, U32 u32, I32 i32, U64 u64, I64 i64,
+            F16 half::f16, BF16 half::bf16, F32 f32, F64 f64; F8E4M3 F8E5M2 F8E4M3Fnuz F8E5M2Fnuz F8E8M0)
     };
-    (@ $dtype:expr, $T:ident, $body:expr; $($variant:ident $type:ty),*) => {
+    (@ $dtype:expr, $T:ident, $body:expr, [$($others:tt)+]; $($variant:ident $type:ty),*; $($float8:ident)*) => {
         match $dtype {
             $($crate::tensor::DType::$variant => {
                 type $T = $type;
                 $body
             })*
+            $($crate::tensor::DType::$float8 => {
+                type $T = $crate::tensor::float8::$float8;
+                $body
+            })*
+            $($others)+
         }
     };
 }
 pub(crate) use with_element;
 
 impl DType {
-    /// The size of one element.
-    ///
-    /// ```
-    /// assert_eq!(tensorheap::tensor::DType::F16.size_bytes(), 2);
-    /// ```
+    /// The size of one element, rounded up to whole bytes.
     #[inline]
     pub const fn size_bytes(self) -> usize {
-        with_element!(self, T => size_of::<T>())
+        self.size_bits().div_ceil(8)
+    }
+
+    /// The size of one element.
+    #[inline]
+    pub const fn size_bits(self) -> usize {
+        self.name_and_bits().1
+    }
+
+    /// The size of `count` elements, which is no more than a tensor can have.
+    #[inline]
+    pub(super) const fn bytes_of(self, count: usize) -> usize {
+        count / 8 * self.size_bits() + (count % 8 * self.size_bits()).div_ceil(8)
+    }
+
+    #[inline]
+    const fn name_and_bits(self) -> (&'static str, usize) {
+        with_element!(self, T => (T::NAME, 8 * size_of::<T>()),
+            Self::C64 => ("c64", 64),
+            Self::F4 => ("f4", 4),
+            Self::F6E2M3 => ("f6_e2m3", 6),
+            Self::F6E3M2 => ("f6_e3m2", 6),
+        )
     }
 }
 
 impl fmt::Display for DType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(with_element!(self, T => <T as sealed::Convert>::NAME))
+        f.pad(self.name_and_bits().0)
     }
 }
 
@@ -86,7 +127,7 @@ pub trait Element:
     /// What sums are taken in: `f64`, `i64` or `u64`. Integer sums wrap; that of bools counts the true ones.
     type Sum: Number;
 
-    /// Converts as `as` does: floats round to nearest, and saturate into integers; integers wrap.
+    /// Converts as `as` does: floats round to nearest, once, and saturate into integers; integers wrap.
     /// Anything but zero is `true`.
     ///
     /// ```

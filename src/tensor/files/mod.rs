@@ -1,7 +1,8 @@
-//! Tensors in safetensors and `.npy` files.
+//! Tensors in files: safetensors, sharded models, `.npy` and `.npz`.
 //!
-//! A header is checked against the file's length before anything is allocated for it. Saving writes beside
-//! the target and renames, so a failed save leaves the old file, and a mapping of it stays valid.
+//! [`Safetensors`] opens them all, by their content. A header is checked against the file's length before
+//! anything is allocated for it. A save is on the disk when it returns, and one that fails or is killed leaves
+//! the old file whole.
 //!
 //! ```
 //! use tensorheap::tensor::{Tensor, files};
@@ -14,10 +15,28 @@
 //! # Ok::<(), tensorheap::Error>(())
 //! ```
 
-mod bytes;
+mod content;
+mod draft;
+mod elements;
+mod format;
+mod listing;
 mod npy;
 mod npy_header;
+mod npz;
+mod opened;
 mod safetensors;
+mod shards;
 
-pub use self::safetensors::{Safetensors, save_safetensors};
+pub use self::safetensors::save_safetensors;
 pub use npy::{npy_from_bytes, read_npy, read_npy_in, save_npy};
+pub use opened::Safetensors;
+
+fn invalid(cause: impl Into<String>) -> crate::Error {
+    crate::Error::format(None, cause)
+}
+
+/// The error for a file that holds more or less data than its header describes.
+fn wrong_length(described: u64, present: u64) -> crate::Error {
+    let fault = if present < described { "truncated" } else { "longer than its header says" };
+    invalid(format!("the file is {fault}: it has {present} bytes of data, not {described}"))
+}

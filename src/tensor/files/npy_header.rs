@@ -1,34 +1,36 @@
 //! The header of a `.npy` file: a Python dictionary with three keys.
 
-use super::bytes::{HOST_IS_BIG_ENDIAN, invalid};
-use crate::tensor::DType;
+use super::elements::{Array, HOST_IS_BIG_ENDIAN};
+use super::invalid;
+use crate::tensor::{DType, Element};
 use crate::{Error, Result};
+use std::ffi::{c_long, c_ulong};
 
-const CODES: [(&str, DType); 12] = [
-    ("b1", DType::Bool),
-    ("u1", DType::U8),
-    ("i1", DType::I8),
-    ("u2", DType::U16),
-    ("i2", DType::I16),
-    ("u4", DType::U32),
-    ("i4", DType::I32),
-    ("u8", DType::U64),
-    ("i8", DType::I64),
-    ("f2", DType::F16),
-    ("f4", DType::F32),
-    ("f8", DType::F64),
+/// How numpy spells each dtype. It writes the first way.
+const SPELLINGS: [(DType, &[&str]); 17] = [
+    (DType::Bool, &["b1", "?", "bool", "bool_"]),
+    (DType::U8, &["u1", "B", "uint8", "ubyte"]),
+    (DType::I8, &["i1", "b", "int8", "byte"]),
+    (DType::U16, &["u2", "H", "uint16", "ushort"]),
+    (DType::I16, &["i2", "h", "int16", "short"]),
+    (DType::U32, &["u4", "I", "uint32", "uintc"]),
+    (DType::I32, &["i4", "i", "int32", "intc"]),
+    (DType::U64, &["u8", "Q", "uint64", "ulonglong"]),
+    (DType::I64, &["i8", "q", "int64", "longlong"]),
+    (DType::F16, &["f2", "e", "float16", "half"]),
+    (DType::F32, &["f4", "f", "float32", "single"]),
+    (DType::F64, &["f8", "d", "float64", "double", "float"]),
+    (DType::C64, &["c8", "F", "complex64", "csingle"]),
+    // These are as wide as on the machine that reads them.
+    (c_ulong::DTYPE, &["L", "ulong"]),
+    (c_long::DTYPE, &["l", "long"]),
+    (if usize::BITS == 64 { DType::U64 } else { DType::U32 }, &["N", "P", "uint", "uintp"]),
+    (if usize::BITS == 64 { DType::I64 } else { DType::I32 }, &["n", "p", "int", "int_", "intp"]),
 ];
-
-pub(super) struct Header {
-    pub(super) dtype: DType,
-    pub(super) big_endian: bool,
-    pub(super) fortran_order: bool,
-    pub(super) shape: Vec<usize>,
-}
 
 /// The dictionary for little-endian, row-major data.
 pub(super) fn format(dtype: DType, shape: &[usize]) -> Result<String> {
-    let Some((code, _)) = CODES.iter().find(|(_, known)| *known == dtype) else {
+    let Some((_, [code, ..])) = SPELLINGS.iter().find(|(known, _)| *known == dtype) else {
         return Err(Error::InvalidArgument(format!(".npy has no {dtype}: cast it, or use safetensors")));
     };
     let order = if dtype.size_bytes() == 1 { '|' } else { '<' };
@@ -37,36 +39,45 @@ pub(super) fn format(dtype: DType, shape: &[usize]) -> Result<String> {
     Ok(format!("{{'descr': '{order}{code}', 'fortran_order': False, 'shape': ({lens}{comma}), }}"))
 }
 
-pub(super) fn parse(text: &str) -> Result<Header> {
+pub(super) fn parse(text: &str) -> Result<Array> {
     let (mut descr, mut fortran_order, mut shape) = (None, None, None);
     let mut cursor = Cursor(text);
     cursor.sequence("{", "}", |cursor| {
         let key = cursor.string()?;
         cursor.expect(":")?;
-        let repeated = match key {
+        match key {
             "descr" if cursor.eat("[") => return Err(invalid("structured dtypes are not supported")),
-            "descr" => descr.replace(cursor.string()?).is_some(),
-            "fortran_order" => fortran_order.replace(cursor.boolean()?).is_some(),
-            "shape" => shape.replace(cursor.tuple()?).is_some(),
+            "descr" => descr = Some(cursor.string()?),
+            "fortran_order" => fortran_order = Some(cursor.boolean()?),
+            "shape" => shape = Some(cursor.tuple()?),
             _ => return Err(invalid(format!("the header has an unknown key {key:?}"))),
-        };
-        if repeated { Err(invalid(format!("the header gives {key:?} twice"))) } else { Ok(()) }
+        }
+        Ok(())
     })?;
     if !cursor.0.trim().is_empty() {
         return Err(cursor.unexpected("its end"));
     }
     let missing = |key| invalid(format!("the header lacks {key:?}"));
     let descr = descr.ok_or_else(|| missing("descr"))?;
-    let code = descr.strip_prefix(['<', '>', '|', '=']).unwrap_or(descr);
-    let Some(&(_, dtype)) = CODES.iter().find(|(known, _)| *known == code) else {
-        return Err(invalid(format!("dtype {descr:?} is not supported: only bool, integers and floats are")));
-    };
-    Ok(Header {
-        dtype,
+    Ok(Array {
+        dtype: dtype_of(descr)?,
         big_endian: descr.starts_with('>') || (HOST_IS_BIG_ENDIAN && !descr.starts_with('<')),
         fortran_order: fortran_order.ok_or_else(|| missing("fortran_order"))?,
         shape: shape.ok_or_else(|| missing("shape"))?,
     })
+}
+
+fn dtype_of(descr: &str) -> Result<DType> {
+    let spelling = descr.strip_prefix(['<', '>', '|', '=']).unwrap_or(descr);
+    let advice = match SPELLINGS.iter().find(|(_, spellings)| spellings.contains(&spelling)) {
+        Some(&(dtype, _)) => return Ok(dtype),
+        None if spelling == "V2" => {
+            "it is two bytes of no stated type, as numpy saves bf16. If so, take \
+             `numpy.load(path).view(ml_dtypes.bfloat16)` and save it with `safetensors.numpy.save_file`"
+        }
+        None => "only bool, integers and floats of up to 64 bits, and complex64 are",
+    };
+    Err(invalid(format!("dtype {descr:?} is not supported: {advice}")))
 }
 
 /// The text that is still to be read.
@@ -105,9 +116,11 @@ impl<'a> Cursor<'a> {
     }
 
     fn string(&mut self) -> Result<&'a str> {
-        let quote = ["'", "\""].into_iter().find(|quote| self.eat(quote));
-        let (string, rest) =
-            quote.and_then(|quote| self.0.split_once(quote)).ok_or_else(|| self.unexpected("a string"))?;
+        // Python 2 wrote text as `u'descr'`.
+        let opening = ["'", "\"", "u'", "u\""].into_iter().find(|opening| self.eat(opening));
+        let (string, rest) = opening
+            .and_then(|opening| self.0.split_once(opening.trim_start_matches('u')))
+            .ok_or_else(|| self.unexpected("a string"))?;
         self.0 = rest;
         Ok(string)
     }

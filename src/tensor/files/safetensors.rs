@@ -1,28 +1,27 @@
 //! safetensors files.
 
-use super::bytes::{self, HOST_IS_BIG_ENDIAN, invalid};
+use super::content::{Content, read_up_to};
+use super::elements::{self, Array};
+use super::listing::{Arrays, Place};
+use super::{draft, invalid, wrong_length};
 use crate::arena::SIMD_ALIGNMENT;
-use crate::sync::{Arc, Mutex, lock};
-use crate::tensor::host::HostBlock;
-use crate::tensor::{AnyTensor, DType, DefaultMemory, Geometry, Storage};
+use crate::tensor::{AnyTensor, DType};
 use crate::{Error, Result};
-use allocator_api2::alloc::{Allocator, Layout};
+use allocator_api2::alloc::Allocator;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
+use serde_json::{Map, Value};
 use std::collections::BTreeMap;
-use std::fmt;
-use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
-use std::path::{Path, PathBuf};
-use std::ptr::NonNull;
+use std::io::Read;
+use std::path::Path;
 
 /// The format's own limit.
-const MAX_HEADER_BYTES: u64 = 100_000_000;
+pub(super) const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// The header's length comes first, in this many bytes.
 const PREFIX_BYTES: u64 = 8;
 const METADATA_KEY: &str = "__metadata__";
 
-const DTYPES: [(Dtype, DType); 13] = [
+const DTYPES: [(Dtype, DType); 22] = [
     (Dtype::BOOL, DType::Bool),
     (Dtype::U8, DType::U8),
     (Dtype::I8, DType::I8),
@@ -36,233 +35,67 @@ const DTYPES: [(Dtype, DType); 13] = [
     (Dtype::BF16, DType::BF16),
     (Dtype::F32, DType::F32),
     (Dtype::F64, DType::F64),
+    (Dtype::F8_E4M3, DType::F8E4M3),
+    (Dtype::F8_E5M2, DType::F8E5M2),
+    (Dtype::F8_E4M3FNUZ, DType::F8E4M3Fnuz),
+    (Dtype::F8_E5M2FNUZ, DType::F8E5M2Fnuz),
+    (Dtype::F8_E8M0, DType::F8E8M0),
+    (Dtype::C64, DType::C64),
+    (Dtype::F4, DType::F4),
+    (Dtype::F6_E2M3, DType::F6E2M3),
+    (Dtype::F6_E3M2, DType::F6E3M2),
 ];
 
-/// The hidden start of a doc example, which saves a file at `path`.
-macro_rules! example {
-    ($($line:literal),+) => {
-        concat!(
-            "\n```\n# use tensorheap::tensor::{DType, Tensor, files::*};\n# let folder = tempfile::tempdir()?;\n",
-            "# let path = folder.path().join(\"model.safetensors\");\n",
-            "save_safetensors(&path, [(\"bias\", Tensor::full(&[16], 0.5f32))], &[(\"format\", \"pt\")])?;\n",
-            $($line, "\n",)+ "# Ok::<(), tensorheap::Error>(())\n```"
-        )
-    };
-}
-
-/// An open safetensors file. Opening reads and checks its header, and none of its data.
-///
-/// Errors name the file and the cause. A file may hold dtypes that no tensor can, such as 8-bit floats: only
-/// asking for those tensors fails.
-#[doc = example!(
-    "let file = Safetensors::open(&path)?;",
-    "assert_eq!(file.get(\"bias\")?.downcast::<f32>()?.sum(), 8.0);"
-)]
-pub struct Safetensors {
-    path: Option<PathBuf>,
-    source: Source,
-    header: Metadata,
-    /// In the order of their data.
-    names: Vec<String>,
-    data_start: u64,
-}
-
-enum Source {
-    File(Mutex<File>),
-    Memory(Arc<dyn AsRef<[u8]> + Send + Sync>),
-    Mapped(Arc<dyn AsRef<[u8]> + Send + Sync>),
-}
-
-impl Safetensors {
-    /// Opens a file, whose tensors are then copied out as they are asked for.
-    ///
-    /// # Errors
-    /// If the header is malformed, above 100 MB, or disagrees with the file's length; I/O errors.
-    #[doc = example!("assert!(!Safetensors::open(&path)?.get(\"bias\")?.can_optimize());")]
-    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        Self::at(path.as_ref(), |file, len| {
-            let header = read_header(&file, len)?;
-            Ok(Self::new(Source::File(Mutex::new(file)), header))
-        })
-    }
-
-    /// Maps a file. Its tensors then point into the mapping, keep it alive, and are read-only.
-    ///
-    /// They are rarely 64-byte aligned: see [`AnyTensor::optimize`]. One that is not even aligned for its
-    /// elements is copied.
-    ///
-    /// # Safety
-    /// Nobody may change or truncate the file while this, or any tensor from it, lives. Saving over it with
-    /// [`save_safetensors`] is fine: that makes a new file.
-    ///
-    /// # Errors
-    /// As for [`Self::open`].
-    #[doc = example!(
-        "// SAFETY: nothing else knows of this file.",
-        "let bias = unsafe { Safetensors::map(&path) }?.get(\"bias\")?;",
-        "assert_eq!(bias.downcast::<f32>()?.get(&[0]), Some(0.5));"
-    )]
-    pub unsafe fn map(path: impl AsRef<Path>) -> Result<Self> {
-        // SAFETY: the caller's contract.
-        Self::at(path.as_ref(), |file, len| {
-            Ok(Self::new(
-                Source::Mapped(Arc::new(unsafe { memmap2::Mmap::map(&file) }?)),
-                read_header(&file, len)?,
-            ))
-        })
-    }
-
-    /// As [`Self::map`], over the content of a file that is already in memory.
-    #[doc = example!("assert_eq!(Safetensors::from_bytes(std::fs::read(&path)?)?.names().len(), 1);")]
-    pub fn from_bytes(content: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<Self> {
-        let bytes = content.as_ref();
-        let header = read_header(bytes, bytes.len() as u64)?;
-        Ok(Self::new(Source::Memory(Arc::new(content)), header))
-    }
-
-    fn at(path: &Path, open: impl FnOnce(File, u64) -> Result<Self>) -> Result<Self> {
-        let opened = bytes::open(path).and_then(|(file, len)| open(file, len));
-        Ok(Self { path: Some(path.to_owned()), ..opened.map_err(|error| error.in_file(path))? })
-    }
-
-    fn new(source: Source, (header, data_start): (Metadata, u64)) -> Self {
-        let mut names = header.offset_keys();
-        // Empty tensors share an offset, and would otherwise come in hash order.
-        names.sort_by_cached_key(|name| (header.info(name).map(|info| info.data_offsets), name.clone()));
-        Self { path: None, source, header, names, data_start }
-    }
-
-    /// The tensors' names, in the order of their data.
-    #[doc = example!("assert!(Safetensors::open(&path)?.names().eq([\"bias\"]));")]
-    pub fn names(&self) -> impl ExactSizeIterator<Item = &str> {
-        self.names.iter().map(String::as_str)
-    }
-
-    /// The file's free-form metadata, by key.
-    #[doc = example!("assert_eq!(Safetensors::open(&path)?.metadata()[\"format\"], \"pt\");")]
-    pub fn metadata(&self) -> BTreeMap<&str, &str> {
-        self.header.metadata().iter().flatten().map(|(key, value)| (&**key, &**value)).collect()
-    }
-
-    /// A tensor's shape, from the header. Fails with [`Error::NotFound`].
-    #[doc = example!("assert_eq!(Safetensors::open(&path)?.shape(\"bias\")?, [16]);")]
-    pub fn shape(&self, name: &str) -> Result<&[usize]> {
-        Ok(&self.info(name)?.shape)
-    }
-
-    /// A tensor's dtype, from the header. Fails with [`Error::NotFound`], or if no tensor can hold it.
-    #[doc = example!("assert_eq!(Safetensors::open(&path)?.dtype(\"bias\")?, DType::F32);")]
-    pub fn dtype(&self, name: &str) -> Result<DType> {
-        let theirs = self.info(name)?.dtype;
-        let ours = DTYPES.iter().find(|pair| pair.0 == theirs).map(|pair| pair.1);
-        ours.ok_or_else(|| self.blame(name, invalid(format!("dtype {theirs} is not supported"))))
-    }
-
-    /// A tensor: with no copy from a mapped file, and otherwise read into aligned storage.
-    ///
-    /// # Errors
-    /// As for [`Self::dtype`]; also for a bool that is neither 0 nor 1, I/O errors, and exhausted memory.
-    #[doc = example!("assert!(Safetensors::open(&path)?.get(\"weight\").is_err());")]
-    pub fn get(&self, name: &str) -> Result<AnyTensor> {
-        let memory = DefaultMemory::default();
-        let Source::Mapped(content) = &self.source else { return self.get_in(name, memory) };
-        let (dtype, geometry, start) = self.locate(name)?;
-        let data = (**content).as_ref().get(start as usize..);
-        let data = data.and_then(|data| data.get(..geometry.len() * dtype.size_bytes())).unwrap_or_default();
-        if data.is_empty() || HOST_IS_BIG_ENDIAN || !data.as_ptr().addr().is_multiple_of(dtype.size_bytes()) {
-            return self.get_in(name, memory);
-        }
-        bytes::validate(dtype, data).map_err(|error| self.blame(name, error))?;
-        let block = HostBlock { start: NonNull::from(data).cast(), layout: Layout::for_value(data) };
-        // SAFETY: the bytes are borrowed from the content, which is never moved or borrowed mutably again.
-        let storage = unsafe { Storage::lent(block, memory, content.clone()) };
-        Ok(AnyTensor { storage, geometry, dtype })
-    }
-
-    /// As [`Self::get`], but always a copy, in `memory`.
-    #[doc = example!(
-        "let scratch = tensorheap::arena::Scratch::new();",
-        "assert!(Safetensors::open(&path)?.get_in(\"bias\", &scratch)?.is_unique());"
-    )]
-    pub fn get_in<A: Allocator>(&self, name: &str, memory: A) -> Result<AnyTensor<A>> {
-        let (dtype, geometry, start) = self.locate(name)?;
-        let read = match &self.source {
-            Source::File(file) => bytes::read_elements(At(file, start), dtype, geometry, false, memory),
-            Source::Memory(content) | Source::Mapped(content) => {
-                let data = (**content).as_ref().get(start as usize..).unwrap_or_default();
-                bytes::read_elements(data, dtype, geometry, false, memory)
-            }
+/// The tensors and the metadata.
+pub(super) fn list(content: &Content<'_>) -> Result<(Arrays, BTreeMap<String, String>)> {
+    let (header, data_start) = read_header(content)?;
+    let mut tensors = Vec::from_iter(header.tensors());
+    // Empty tensors share an offset, and would otherwise come in hash order.
+    tensors.sort_unstable_by(|a, b| (a.1.data_offsets, &a.0).cmp(&(b.1.data_offsets, &b.0)));
+    let stored = |info: &TensorInfo| {
+        let Some(&(_, dtype)) = DTYPES.iter().find(|pair| pair.0 == info.dtype) else {
+            return Err(invalid(format!("dtype {} is not supported", info.dtype)));
         };
-        read.map_err(|error| self.blame(name, error))
-    }
-
-    fn info(&self, name: &str) -> Result<&TensorInfo> {
-        self.header.info(name).ok_or_else(|| Error::NotFound(name.to_owned()))
-    }
-
-    /// A tensor's dtype, its geometry, and where in the file it starts.
-    fn locate(&self, name: &str) -> Result<(DType, Geometry, u64)> {
-        let info = self.info(name)?;
-        let geometry = Geometry::contiguous(&info.shape)
-            .map_err(|error| self.blame(name, invalid(error.to_string())))?;
-        Ok((self.dtype(name)?, geometry, self.data_start + info.data_offsets.0 as u64))
-    }
-
-    /// Adds the tensor's name and the file's to an error.
-    fn blame(&self, name: &str, mut error: Error) -> Error {
-        if let Error::Format { cause, .. } = &mut error {
-            *cause = format!("tensor {name:?}: {cause}");
-        }
-        self.path.iter().fold(error, Error::in_file)
-    }
-}
-
-/// Reads on from a position in a shared file, holding its lock only for each read.
-struct At<'a>(&'a Mutex<File>, u64);
-
-impl Read for At<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
-        let mut file = lock(self.0);
-        file.seek(SeekFrom::Start(self.1))?;
-        file.read(buffer).inspect(|&count| self.1 += count as u64)
-    }
-}
-
-/// The checked header of a file of `file_len`, and where its data starts.
-fn read_header(mut source: impl Read, file_len: u64) -> Result<(Metadata, u64)> {
-    let Some(rest) = file_len.checked_sub(PREFIX_BYTES) else {
-        return Err(invalid(format!("the file is truncated: {file_len} bytes cannot hold a header")));
+        let array = Array { dtype, shape: info.shape.clone(), big_endian: false, fortran_order: false };
+        Ok((array, Place::At(data_start + info.data_offsets.0 as u64)))
     };
-    let mut prefix = [0; PREFIX_BYTES as usize];
+    let arrays = tensors.into_iter().map(|(name, info)| (name, stored(info))).collect();
+    Ok((arrays, header.metadata().clone().into_iter().flatten().collect()))
+}
+
+/// The checked header, and where the data starts.
+fn read_header(content: &Content<'_>) -> Result<(Metadata, u64)> {
+    let (mut source, mut prefix) = (content.reader(0), [0; PREFIX_BYTES as usize]);
     source.read_exact(&mut prefix)?;
-    let len = u64::from_le_bytes(prefix);
-    if &prefix == b"version " {
-        return Err(invalid("this is a Git LFS pointer, not the file: run `git lfs pull`"));
-    } else if len > MAX_HEADER_BYTES {
-        return Err(invalid(format!(
-            "not a safetensors file: its header claims {len} bytes, above the limit of {MAX_HEADER_BYTES}"
-        )));
+    let (len, rest) = (u64::from_le_bytes(prefix), content.len - PREFIX_BYTES);
+    if len > MAX_HEADER_BYTES {
+        return Err(invalid(format!("the header claims {len} bytes; the limit is {MAX_HEADER_BYTES}")));
     } else if len > rest {
         return Err(invalid(format!(
             "the file is truncated: its header claims {len} bytes, and {rest} remain"
         )));
     }
-    let mut json = vec![0; len as usize];
-    source.read_exact(&mut json)?;
+    let json = read_up_to(source, len)?;
     // This also checks that the tensors' sizes match their shapes, and that they tile the data.
-    let header: Metadata =
-        serde_json::from_slice(&json).map_err(|error| invalid(format!("bad header: {error}")))?;
-    bytes::require_data_len(header.data_len() as u64, rest - len)?;
-    Ok((header, PREFIX_BYTES + len))
+    let header: Metadata = serde_json::from_slice(&json)
+        .map_err(|error| invalid(format!("bad header: {}", culprit(&json).unwrap_or(error.to_string()))))?;
+    match (header.data_len() as u64, rest - len) {
+        (described, present) if described != present => Err(wrong_length(described, present)),
+        _ => Ok((header, PREFIX_BYTES + len)),
+    }
 }
 
-impl fmt::Debug for Safetensors {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Safetensors")
-            .field("path", &self.path)
-            .field("names", &self.names)
-            .finish_non_exhaustive()
+/// The entry that a header was refused for, which the parser's own error does not name.
+fn culprit(json: &[u8]) -> Option<String> {
+    let mut entries: Map<String, Value> = serde_json::from_slice(json).ok()?;
+    if let Some(Value::Object(metadata)) = entries.remove(METADATA_KEY)
+        && let Some((key, value)) = metadata.iter().find(|(_, value)| !value.is_string())
+    {
+        return Some(format!("the metadata {key:?} is {:.40}, but must be a string", value.to_string()));
     }
+    entries.into_iter().find_map(|(name, entry)| {
+        serde_json::from_value::<TensorInfo>(entry).err().map(|error| format!("tensor {name:?}: {error}"))
+    })
 }
 
 /// Saves named tensors of any layout, with free-form `metadata`, as a safetensors file.
@@ -272,7 +105,6 @@ impl fmt::Debug for Safetensors {
 ///
 /// # Errors
 /// If a name is given twice or is `__metadata__`, or the header would exceed 100 MB; I/O errors.
-#[doc = example!("assert_eq!(Safetensors::open(&path)?.names().len(), 1);")]
 pub fn save_safetensors<A: Allocator>(
     path: impl AsRef<Path>,
     tensors: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<AnyTensor<A>>)>,
@@ -285,10 +117,10 @@ pub fn save_safetensors<A: Allocator>(
         (std::cmp::Reverse((tensor.memory_info().logical_bytes | SIMD_ALIGNMENT).trailing_zeros()), name)
     });
     let header = format_header(&tensors, metadata)?;
-    let saved = bytes::replace(path.as_ref(), |out| {
+    let saved = draft::replace(path.as_ref(), |out| {
         out.write_all(&(header.len() as u64).to_le_bytes())?;
         out.write_all(&header)?;
-        tensors.iter().try_for_each(|(_, tensor)| bytes::write_elements(out, tensor))
+        tensors.iter().try_for_each(|(_, tensor)| elements::write(out, tensor))
     });
     saved.map_err(|error| error.in_file(path.as_ref()))
 }
@@ -298,7 +130,7 @@ fn format_header<A: Allocator>(
     metadata: &[(&str, &str)],
 ) -> Result<Vec<u8>> {
     let refuse = |cause: &str| Error::InvalidArgument(format!("cannot save as safetensors: {cause}"));
-    let mut entries = serde_json::Map::new();
+    let mut entries = Map::new();
     if !metadata.is_empty() {
         entries.insert(METADATA_KEY.to_owned(), metadata.iter().copied().collect());
     }
@@ -315,7 +147,7 @@ fn format_header<A: Allocator>(
             return Err(refuse(&format!("the name {name:?} is taken")));
         }
     }
-    let mut header = serde_json::Value::Object(entries).to_string().into_bytes();
+    let mut header = Value::Object(entries).to_string().into_bytes();
     let prefix = PREFIX_BYTES as usize;
     header.resize((prefix + header.len()).next_multiple_of(SIMD_ALIGNMENT) - prefix, b' ');
     if header.len() as u64 > MAX_HEADER_BYTES { Err(refuse("the header exceeds 100 MB")) } else { Ok(header) }

@@ -1,0 +1,101 @@
+//! Replacing a file whole or not at all, through a draft beside it.
+//!
+//! A draft is locked while it is written. One that is not locked was left by a process that died, and a later
+//! save removes it.
+
+use crate::Result;
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::fs::{self, DirEntry, File};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::io::{self, BufWriter, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+const PREFIX: &str = ".tensorheap-";
+const SUFFIX: &str = ".tmp";
+/// How long another file's draft must have lain untouched. Its lock is not proof enough: on some network file
+/// systems, machines that save into one folder do not see each other's locks.
+const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 60 * 60);
+/// A folder with more entries is searched for drafts once by each thread, or filling it would be quadratic.
+const CROWDED: usize = 1000;
+
+/// Puts what `write` writes in the place of `path`, and returns once that is on the disk.
+pub(super) fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+    let write_to = |file: &File| -> Result<()> {
+        let mut out = BufWriter::new(file);
+        write(&mut out)?;
+        Ok(out.flush()?)
+    };
+    let old = fs::metadata(path).ok();
+    if old.as_ref().is_some_and(|old| !old.is_file()) {
+        // A pipe or a device must not be renamed over.
+        return write_to(&File::create(path)?);
+    }
+    let target = if old.is_some() { fs::canonicalize(path) } else { std::path::absolute(path) }?;
+    let folder = target.parent().unwrap_or(&target);
+    // A hash, because the name itself may be as long as a name can be.
+    let prefix =
+        format!("{PREFIX}{:016x}-", BuildHasherDefault::<DefaultHasher>::new().hash_one(target.file_name()));
+    remove_abandoned(folder, &prefix);
+
+    let draft = tempfile::Builder::new().prefix(&prefix).suffix(SUFFIX).make_in(folder, create_locked)?;
+    if let Some(old) = old {
+        draft.as_file().set_permissions(old.permissions())?;
+    }
+    write_to(draft.as_file())?;
+    unless_unsupported(draft.as_file().sync_all())?;
+    draft.persist(&target).map_err(io::Error::from)?;
+    match File::open(folder) {
+        // So it is for every folder on Windows, and elsewhere for one that may only be written.
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(()),
+        folder => Ok(unless_unsupported(folder?.sync_all())?),
+    }
+}
+
+/// It has the permissions of any new file, where a temporary one would be private.
+fn create_locked(path: &Path) -> io::Result<File> {
+    let file = File::create_new(path)?;
+    // Where there are no locks, nobody gets the one that removing it takes either.
+    _ = file.lock();
+    // If another save removed it before it was locked, this error asks for a new name.
+    if fs::exists(path)? { Ok(file) } else { Err(ErrorKind::AlreadyExists.into()) }
+}
+
+/// Some file systems cannot sync, and say so. Saving there is still better than not saving.
+fn unless_unsupported(synced: io::Result<()>) -> io::Result<()> {
+    match synced {
+        Err(error) if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported) => Ok(()),
+        synced => synced,
+    }
+}
+
+/// Does what it can: a draft that cannot be removed is no reason to fail a save.
+fn remove_abandoned(folder: &Path, own_prefix: &str) {
+    thread_local! {
+        static SEARCHED: RefCell<BTreeSet<PathBuf>> = const { RefCell::new(BTreeSet::new()) };
+    }
+    _ = SEARCHED.try_with(|searched| {
+        if searched.borrow().contains(folder) {
+            return;
+        }
+        let entries = folder.read_dir().into_iter().flatten().map_while(io::Result::ok);
+        if entries.inspect(|entry| _ = remove_if_abandoned(entry, own_prefix)).count() > CROWDED {
+            searched.borrow_mut().insert(folder.to_owned());
+        }
+    });
+}
+
+fn remove_if_abandoned(entry: &DirEntry, own_prefix: &str) -> io::Result<()> {
+    let name = entry.file_name().into_string().unwrap_or_default();
+    if !name.starts_with(PREFIX) || !name.ends_with(SUFFIX) || !entry.file_type()?.is_file() {
+        return Ok(());
+    }
+    let age = entry.metadata()?.modified()?.elapsed().unwrap_or_default();
+    if name.starts_with(own_prefix) || age > ABANDONED_AFTER {
+        let draft = File::open(entry.path())?;
+        draft.try_lock_shared()?;
+        fs::remove_file(entry.path())?;
+    }
+    Ok(())
+}
