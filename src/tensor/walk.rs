@@ -241,7 +241,7 @@ unsafe fn zip_tiles<T, U: Element>(
 }
 
 #[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
-fn update_row<T, F: Fn(&mut T)>(row: &mut [T], op: F) {
+pub(super) fn update_row<T, F: Fn(&mut T)>(row: &mut [T], op: F) {
     for element in row {
         op(element);
     }
