@@ -78,16 +78,22 @@ fn inspect(tensor: &AnyTensor, most_bytes: usize) -> Vec<u64> {
     values.map_or(Vec::new(), |values| values.iter().map(f64::to_bits).collect())
 }
 
-/// The first tensor's values, if it can be read. Every way of reading it must agree.
+/// The first tensor's values, if it can be read. Every way of reading it must agree, and the safetensors crate.
 fn read(file: &[u8]) -> Option<Vec<u64>> {
     let most_bytes = file.len() * if file.starts_with(b"PK") { 1032 } else { 1 };
     let values = |tensor: tensorheap::Result<AnyTensor>| Some(inspect(&tensor.ok()?, most_bytes));
     let mut found = Vec::new();
-    if let Ok(opened) = Safetensors::from_bytes(file.to_vec()) {
+    let opened = Safetensors::from_bytes(file.to_vec());
+    if let Ok(opened) = &opened {
         for name in opened.names() {
             found.push(values(opened.get(name)));
             assert_eq!(found.last(), Some(&values(opened.get_in(name, DefaultMemory::default()))));
         }
+    }
+    if let Ok(theirs) = safetensors::SafeTensors::deserialize(file) {
+        let ours = opened.unwrap();
+        assert_eq!(ours.names().len(), theirs.len());
+        assert!(theirs.iter().all(|(name, view)| ours.shape(name).unwrap() == view.shape()));
     }
     let first = found.into_iter().next().flatten();
     assert_eq!(values(npy_from_bytes(file)), first.clone().filter(|_| file.starts_with(b"\x93NUMPY")));

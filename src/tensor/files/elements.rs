@@ -3,7 +3,7 @@
 use super::content::{Content, zeroed};
 use super::invalid;
 use crate::Result;
-use crate::tensor::walk::Strided;
+use crate::tensor::walk::{Strided, update_row};
 use crate::tensor::{AnyTensor, DType, Geometry, Storage, Tensor, kernels};
 use allocator_api2::alloc::Allocator;
 use std::io::{ErrorKind, Read, Write};
@@ -88,7 +88,7 @@ impl Source<'_> {
 
 fn swap_bytes(dtype: DType, bytes: &mut [u8]) {
     fn swap<W: bytemuck::Pod>(bytes: &mut [u8], swap: impl Fn(W) -> W) {
-        bytemuck::cast_slice_mut(bytes).iter_mut().for_each(|word| *word = swap(*word));
+        update_row(bytemuck::cast_slice_mut(bytes), |word| *word = swap(*word));
     }
     match (dtype, dtype.size_bytes()) {
         (DType::C64, _) | (_, 4) => swap(bytes, u32::swap_bytes),

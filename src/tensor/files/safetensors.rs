@@ -9,7 +9,8 @@ use crate::tensor::{AnyTensor, DType};
 use crate::{Error, Result};
 use allocator_api2::alloc::Allocator;
 use safetensors::Dtype;
-use safetensors::tensor::{Metadata, TensorInfo};
+use safetensors::tensor::TensorInfo;
+use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 use std::collections::BTreeMap;
 use std::io::Read;
@@ -46,56 +47,75 @@ const DTYPES: [(Dtype, DType); 22] = [
     (Dtype::F6_E3M2, DType::F6E3M2),
 ];
 
-/// The tensors and the metadata.
+/// The tensors and the metadata. The safetensors crate's own parser is slower, and names no entry that it refuses.
 pub(super) fn list(content: &Content<'_>) -> Result<(Arrays, BTreeMap<String, String>)> {
-    let (header, data_start) = read_header(content)?;
-    let mut tensors = Vec::from_iter(header.tensors());
-    // Empty tensors share an offset, and would otherwise come in hash order.
-    tensors.sort_unstable_by(|a, b| (a.1.data_offsets, &a.0).cmp(&(b.1.data_offsets, &b.0)));
-    let stored = |info: &TensorInfo| {
-        let Some(&(_, dtype)) = DTYPES.iter().find(|pair| pair.0 == info.dtype) else {
-            return Err(invalid(format!("dtype {} is not supported", info.dtype)));
+    let json = read_header(content)?;
+    let data_start = PREFIX_BYTES + json.len() as u64;
+    let mut entries: BTreeMap<String, &RawValue> =
+        serde_json::from_slice(&json).map_err(|error| invalid(format!("bad header: {error}")))?;
+    let metadata = entries.remove(METADATA_KEY).map_or(Ok(BTreeMap::new()), parse_metadata)?;
+    let mut tensors = Vec::with_capacity(entries.len());
+    for (name, entry) in entries {
+        let info: TensorInfo = serde_json::from_str(entry.get())
+            .map_err(|error| invalid(format!("tensor {name:?}: {error}")))?;
+        tensors.push((name, info));
+    }
+    tensors.sort_by_key(|(_, info)| info.data_offsets);
+
+    let (mut arrays, mut covered) = (Arrays::with_capacity(tensors.len()), 0);
+    for (name, info) in tensors {
+        covered = end_of(&info, covered).map_err(|cause| invalid(format!("tensor {name:?}: {cause}")))?;
+        let place = Place::At(data_start.saturating_add(info.data_offsets.0 as u64));
+        let stored = match DTYPES.iter().find(|pair| pair.0 == info.dtype) {
+            Some(&(_, dtype)) => {
+                Ok((Array { dtype, shape: info.shape, big_endian: false, fortran_order: false }, place))
+            }
+            None => Err(invalid(format!("dtype {} is not supported", info.dtype))),
         };
-        let array = Array { dtype, shape: info.shape.clone(), big_endian: false, fortran_order: false };
-        Ok((array, Place::At(data_start + info.data_offsets.0 as u64)))
-    };
-    let arrays = tensors.into_iter().map(|(name, info)| (name, stored(info))).collect();
-    Ok((arrays, header.metadata().clone().into_iter().flatten().collect()))
+        arrays.push((name, stored));
+    }
+    match (covered as u64, content.len - data_start) {
+        (described, present) if described != present => Err(wrong_length(described, present)),
+        _ => Ok((arrays, metadata)),
+    }
 }
 
-/// The checked header, and where the data starts.
-fn read_header(content: &Content<'_>) -> Result<(Metadata, u64)> {
+fn read_header(content: &Content<'_>) -> Result<Vec<u8>> {
     let (mut source, mut prefix) = (content.reader(0), [0; PREFIX_BYTES as usize]);
     source.read_exact(&mut prefix)?;
-    let (len, rest) = (u64::from_le_bytes(prefix), content.len - PREFIX_BYTES);
-    if len > MAX_HEADER_BYTES {
-        return Err(invalid(format!("the header claims {len} bytes; the limit is {MAX_HEADER_BYTES}")));
-    } else if len > rest {
-        return Err(invalid(format!(
-            "the file is truncated: its header claims {len} bytes, and {rest} remain"
-        )));
-    }
-    let json = read_up_to(source, len)?;
-    // This also checks that the tensors' sizes match their shapes, and that they tile the data.
-    let header: Metadata = serde_json::from_slice(&json)
-        .map_err(|error| invalid(format!("bad header: {}", culprit(&json).unwrap_or(error.to_string()))))?;
-    match (header.data_len() as u64, rest - len) {
-        (described, present) if described != present => Err(wrong_length(described, present)),
-        _ => Ok((header, PREFIX_BYTES + len)),
+    match (u64::from_le_bytes(prefix), content.len - PREFIX_BYTES) {
+        (len, _) if len > MAX_HEADER_BYTES => {
+            Err(invalid(format!("the header claims {len} bytes; the limit is {MAX_HEADER_BYTES}")))
+        }
+        (len, rest) if len > rest => {
+            Err(invalid(format!("the file is truncated: its header claims {len} bytes, and {rest} remain")))
+        }
+        (len, _) => Ok(read_up_to(source, len)?),
     }
 }
 
-/// The entry that a header was refused for, which the parser's own error does not name.
-fn culprit(json: &[u8]) -> Option<String> {
-    let mut entries: Map<String, Value> = serde_json::from_slice(json).ok()?;
-    if let Some(Value::Object(metadata)) = entries.remove(METADATA_KEY)
-        && let Some((key, value)) = metadata.iter().find(|(_, value)| !value.is_string())
-    {
-        return Some(format!("the metadata {key:?} is {:.40}, but must be a string", value.to_string()));
+fn parse_metadata(entry: &RawValue) -> Result<BTreeMap<String, String>> {
+    let values: Option<Map<_, _>> =
+        serde_json::from_str(entry.get()).map_err(|error| invalid(format!("bad metadata: {error}")))?;
+    let text = |(key, value)| match value {
+        Value::String(text) => Ok((key, text)),
+        _ => Err(invalid(format!("the metadata {key:?} is {:.40}, but must be a string", value.to_string()))),
+    };
+    values.into_iter().flatten().map(text).collect()
+}
+
+/// Where a tensor ends, if it has the size of its shape and starts where the one before it ended.
+fn end_of(info: &TensorInfo, previous_end: usize) -> Result<usize, String> {
+    let TensorInfo { dtype, shape, data_offsets: (start, end) } = info;
+    let len = shape.iter().try_fold(1usize, |len, &axis| len.checked_mul(axis));
+    match len.map(|len| len as u128 * dtype.bitsize() as u128) {
+        None => Err(format!("shape {shape:?} overflows")),
+        _ if *start != previous_end => {
+            Err(format!("it starts at {start}, but the data before it ends at {previous_end}"))
+        }
+        Some(bits) if 8 * *start as u128 + bits == 8 * *end as u128 => Ok(*end),
+        _ => Err(format!("shape {shape:?} of {dtype} does not fill the bytes {start}..{end}")),
     }
-    entries.into_iter().find_map(|(name, entry)| {
-        serde_json::from_value::<TensorInfo>(entry).err().map(|error| format!("tensor {name:?}: {error}"))
-    })
 }
 
 /// Saves named tensors of any layout, with free-form `metadata`, as a safetensors file.

@@ -10,13 +10,18 @@ fn a_bad_safetensors_names_the_cause() {
     let cases = [
         (one_tensor("F32", "[2]", "[0,8]", &[0; 7]), "truncated: it has 7 bytes of data, not 8"),
         (one_tensor("F32", "[2]", "[0,8]", &[0; 9]), "longer than its header says"),
-        (one_tensor("F32", "[3]", "[0,8]", &[0; 8]), "invalid shape"),
+        (one_tensor("F32", "[3]", "[0,8]", &[0; 8]), "shape [3] of F32 does not fill the bytes 0..8"),
+        (one_tensor("F4", "[3]", "[0,1]", &[0]), "does not fill"),
+        (one_tensor("U8", "[1]", "[1,2]", &[0; 2]), "it starts at 1, but the data before it ends at 0"),
         (one_tensor("F32", "[4294967296,4294967296]", "[0,0]", &[]), "overflow"),
         (one_tensor("U8", "[0,4294967296,4294967296]", "[0,0]", &[]), "overflows"),
         (one_tensor("F33", "[]", "[0,4]", &[0; 4]), r#"tensor "x": unknown variant `F33`"#),
         (safetensors(r#"{"__metadata__":{"a":"b","epoch":3}}"#, &[]), r#"the metadata "epoch" is 3, but"#),
-        (safetensors(overlapping, &[0; 3]), "invalid offset for tensor `y`"),
-        (safetensors("{}", &[]), r#"nothing is named "x""#),
+        (
+            safetensors(overlapping, &[0; 3]),
+            r#"tensor "y": it starts at 1, but the data before it ends at 2"#,
+        ),
+        (safetensors(r#" {"__metadata__":null}"#, &[]), r#"nothing is named "x""#),
         (b"\xff\xff\xff\xff\0\0\0\0{}".to_vec(), "the limit is 100000000"),
     ];
     let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
