@@ -93,6 +93,7 @@ mod manual {
         datasets: "../docs/datasets.md",
         device_allocator: "../docs/device-allocator.md",
         estimating: "../docs/estimating.md",
+        files: "../docs/files.md",
         getting_started: "../docs/getting-started.md",
         replay: "../docs/replay.md",
         tensors: "../docs/tensors.md",
