@@ -3,8 +3,8 @@
 
 use arbitrary::Arbitrary;
 use std::io::Write;
+use tensorheap::tensor::AnyTensor;
 use tensorheap::tensor::files::{Safetensors, npy_from_bytes};
-use tensorheap::tensor::{AnyTensor, DefaultMemory};
 use zip::{CompressionMethod, ZipWriter, write::SimpleFileOptions};
 
 /// In safetensors, in `.npy` where it has one of that size, and in bits.
@@ -85,9 +85,13 @@ fn read(file: &[u8]) -> Option<Vec<u64>> {
     let mut found = Vec::new();
     let opened = Safetensors::from_bytes(file.to_vec());
     if let Ok(opened) = &opened {
-        for name in opened.names() {
-            found.push(values(opened.get(name)));
-            assert_eq!(found.last(), Some(&values(opened.get_in(name, DefaultMemory::default()))));
+        let mut copy = tempfile::NamedTempFile::new().unwrap();
+        copy.write_all(file).unwrap();
+        // SAFETY: nothing else knows of this file.
+        let others = [unsafe { Safetensors::map(&copy) }, Safetensors::open(&copy)].map(Result::unwrap);
+        found.extend(opened.names().map(|name| values(opened.get(name))));
+        for other in others {
+            assert_eq!(found, Vec::from_iter(other.names().map(|name| values(other.get(name)))));
         }
     }
     if let Ok(theirs) = safetensors::SafeTensors::deserialize(file) {

@@ -3,6 +3,7 @@
 use super::invalid;
 use crate::sync::Arc;
 use crate::{Error, Result};
+use memmap2::Mmap;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::mem::MaybeUninit;
@@ -16,20 +17,22 @@ pub(super) struct Content<'a> {
 }
 
 pub(super) enum Bytes<'a> {
-    File(SharedFile),
-    Memory(Arc<dyn AsRef<[u8]> + Send + Sync + 'a>),
+    /// Only ever read at a position: threads and forked children share its cursor.
+    File(File),
+    Mapped(Arc<Mmap>),
+    Memory(Box<dyn AsRef<[u8]> + Send + Sync + 'a>),
 }
 
 impl<'a> Content<'a> {
     pub(super) fn open(path: &Path) -> Result<Self> {
-        Self::at(path, |file| Ok(Bytes::File(SharedFile::from(file))))
+        Self::at(path, |file| Ok(Bytes::File(file)))
     }
 
     /// # Safety
     /// Nobody changes the file while the mapping lives.
     pub(super) unsafe fn map(path: &Path) -> Result<Self> {
         // SAFETY: the caller's contract.
-        Self::at(path, |file| Ok(Bytes::Memory(Arc::new(unsafe { memmap2::Mmap::map(&file) }?))))
+        Self::at(path, |file| Ok(Bytes::Mapped(Arc::new(unsafe { Mmap::map(&file) }?))))
     }
 
     fn at(path: &Path, bytes: impl FnOnce(File) -> Result<Bytes<'a>>) -> Result<Self> {
@@ -42,7 +45,7 @@ impl<'a> Content<'a> {
     }
 
     pub(super) fn in_memory(bytes: impl AsRef<[u8]> + Send + Sync + 'a) -> Self {
-        Self { path: None, len: bytes.as_ref().len() as u64, bytes: Bytes::Memory(Arc::new(bytes)) }
+        Self { path: None, len: bytes.as_ref().len() as u64, bytes: Bytes::Memory(Box::new(bytes)) }
     }
 
     /// Adds the file's name to an error.
@@ -52,8 +55,12 @@ impl<'a> Content<'a> {
 
     /// The `len` bytes at `position`, if they are in memory.
     pub(super) fn slice(&self, position: u64, len: usize) -> Option<&[u8]> {
-        let Bytes::Memory(bytes) = &self.bytes else { return None };
-        (**bytes).as_ref().get(usize::try_from(position).ok()?..)?.get(..len)
+        let bytes = match &self.bytes {
+            Bytes::File(_) => return None,
+            Bytes::Mapped(mapping) => mapping,
+            Bytes::Memory(bytes) => (**bytes).as_ref(),
+        };
+        bytes.get(usize::try_from(position).ok()?..)?.get(..len)
     }
 
     /// Writes all of `buffer`, which need not be zeroed first: that would be a second pass over a tensor.
@@ -78,21 +85,14 @@ impl<'a> Content<'a> {
 }
 
 #[cfg(unix)]
-type SharedFile = File;
-#[cfg(not(unix))]
-type SharedFile = crate::sync::Mutex<File>;
-
-#[cfg(unix)]
-fn read_at(file: &SharedFile, position: u64, buffer: &mut [MaybeUninit<u8>]) -> io::Result<usize> {
+fn read_at(file: &File, position: u64, buffer: &mut [MaybeUninit<u8>]) -> io::Result<usize> {
     use rustix::io::{pread, retry_on_intr};
     Ok(retry_on_intr(|| pread(file, &mut *buffer, position).map(|(read, _)| read.len()))?)
 }
 
-#[cfg(not(unix))]
-fn read_at(file: &SharedFile, position: u64, buffer: &mut [MaybeUninit<u8>]) -> io::Result<usize> {
-    let mut file = crate::sync::lock(file);
-    file.seek(SeekFrom::Start(position))?;
-    file.read(zeroed(buffer))
+#[cfg(windows)]
+fn read_at(file: &File, position: u64, buffer: &mut [MaybeUninit<u8>]) -> io::Result<usize> {
+    std::os::windows::fs::FileExt::seek_read(file, zeroed(buffer), position)
 }
 
 pub(super) fn zeroed(buffer: &mut [MaybeUninit<u8>]) -> &mut [u8] {
@@ -103,7 +103,8 @@ pub(super) fn zeroed(buffer: &mut [MaybeUninit<u8>]) -> &mut [u8] {
 
 /// The next `len` bytes, or as many as there are.
 pub(super) fn read_up_to(source: impl Read, len: u64) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::with_capacity(len as usize);
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(len as usize)?;
     source.take(len).read_to_end(&mut bytes).map(|_| bytes)
 }
 

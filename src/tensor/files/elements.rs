@@ -102,7 +102,7 @@ fn swap_bytes(dtype: DType, bytes: &mut [u8]) {
 pub(super) fn read<A: Allocator>(mut source: Source<'_>, array: &Array, memory: A) -> Result<AnyTensor<A>> {
     let (geometry, bytes) = (array.geometry()?, array.bytes()?);
     // SAFETY: it is written whole below, or dropped.
-    let storage = unsafe { Storage::allocate(bytes, false, memory) }?;
+    let storage = unsafe { Storage::allocate(bytes, false, memory, &[]) }?;
     // SAFETY: the new storage's bytes, which nobody else can reach.
     let target = unsafe { slice::from_raw_parts_mut(storage.block().start.as_ptr().cast(), bytes) };
     match array.is_turned() {

@@ -67,8 +67,8 @@ impl Safetensors {
         Self::at(path.as_ref(), &|path| unsafe { Content::map(path) })
     }
 
-    /// As [`Self::map`], over the content of one file that is already in memory. That of a `.npy` file is
-    /// named `array`.
+    /// As [`Self::open`], over the content of one file that is already in memory. The array of a `.npy` file
+    /// is named `array`.
     pub fn from_bytes(content: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<Self> {
         let content = Content::in_memory(content);
         let format = Format::of(&content)?;
@@ -159,14 +159,15 @@ impl Safetensors {
     }
 }
 
-/// A tensor over the content's own bytes, if they can be used as they lie.
+/// A tensor over a mapping's own bytes, if they can be used as they lie. Other memory is never lent: a budget
+/// would count the tensor, and not all that it keeps alive.
 fn lend(content: &Content<'static>, array: &Array, place: &Place) -> Option<AnyTensor> {
-    let (Bytes::Memory(lender), &Place::At(start)) = (&content.bytes, place) else { return None };
+    let (Bytes::Mapped(mapping), &Place::At(start)) = (&content.bytes, place) else { return None };
     let data = content.slice(start, array.bytes().ok()?).filter(|data| array.is_usable_as(data))?;
     let geometry = array.geometry().ok()?;
     let block = HostBlock { start: NonNull::from(data).cast(), layout: Layout::for_value(data) };
-    // SAFETY: the bytes are borrowed from the lender, which is never moved or borrowed mutably again.
-    let storage = unsafe { Storage::lent(block, DefaultMemory::default(), lender.clone()) };
+    // SAFETY: the bytes are the mapping's, and whoever mapped the file promised that it stays as it is.
+    let storage = unsafe { Storage::lent(block, DefaultMemory::default(), mapping.clone()) };
     Some(AnyTensor { storage, geometry, dtype: array.dtype })
 }
 

@@ -54,6 +54,23 @@ fn values(tensor: tensorheap::Result<AnyTensor>) -> Vec<f64> {
     tensor.unwrap().cast().unwrap().iter().collect()
 }
 
+/// The status that `work` gives a forked child.
+#[cfg(target_os = "linux")]
+fn in_child(work: impl FnOnce() -> i32) -> i32 {
+    let mut status = 0;
+    // SAFETY: the child takes no lock but the allocators', which both handle forks, and never returns.
+    unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            libc::alarm(60);
+            libc::_exit(work());
+        }
+        libc::waitpid(child, &mut status, 0);
+    }
+    assert!(libc::WIFEXITED(status));
+    libc::WEXITSTATUS(status)
+}
+
 fn names_in(folder: &Path) -> Vec<String> {
     let mut names = Vec::from_iter(
         folder.read_dir().unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()),

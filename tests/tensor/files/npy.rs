@@ -58,8 +58,12 @@ fn python_2s_literals_are_read() {
 fn any_byte_but_zero_is_true() {
     let bytes = [0, 255, 1, 2];
     for file in [plain_npy("'|b1'", "(4,)", &bytes), one_tensor("BOOL", "[4]", "[0,4]", &bytes)] {
-        let opened = Safetensors::from_bytes(file).unwrap();
-        assert_eq!(values(opened.get(opened.names().next().unwrap())), [0.0, 1.0, 1.0, 1.0]);
+        let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+        fs::write(&path, file).unwrap();
+        for opened in [Safetensors::open(&path).unwrap(), map(&path)] {
+            let bools = opened.get(opened.names().next().unwrap()).unwrap().downcast::<bool>().unwrap();
+            assert_eq!(bytemuck::cast_slice::<_, u8>(bools.as_slice().unwrap()), [0, 1, 1, 1]);
+        }
     }
 }
 

@@ -76,6 +76,33 @@ fn elements_that_the_file_misaligns_are_copied() {
 }
 
 #[test]
+fn a_tensor_does_not_keep_the_bytes_it_came_from_alive() {
+    let content: Arc<[u8]> = one_tensor("U8", "[2]", "[0,2]", &[1, 2]).into();
+    let tensor = Safetensors::from_bytes(content.clone()).unwrap().get("x");
+    assert_eq!((Arc::strong_count(&content), values(tensor)), (1, vec![1.0, 2.0]));
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn forked_children_read_a_file_while_their_parent_does() {
+    let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+    let tensors = [("a", Tensor::full(&[64], 1u8)), ("b", Tensor::full(&[64], 2u8))];
+    save_safetensors(&path, tensors, &[]).unwrap();
+    let opened = Safetensors::open(&path).unwrap();
+    let reads = |name, value| opened.get(name).is_ok_and(|tensor| values(Ok(tensor)) == [value; 64]);
+    std::thread::scope(|scope| {
+        let forking = scope.spawn(|| {
+            for _ in 0..20 {
+                assert_eq!(in_child(|| i32::from((0..100).all(|_| reads("a", 1.0)))), 1);
+            }
+        });
+        while !forking.is_finished() {
+            assert!(reads("b", 2.0));
+        }
+    });
+}
+
+#[test]
 fn content_that_changes_after_opening_is_checked_again() {
     struct Fickle([Vec<u8>; 2], Arc<AtomicUsize>);
     impl AsRef<[u8]> for Fickle {
