@@ -6,7 +6,7 @@
 use crate::Result;
 use std::cell::RefCell;
 use std::collections::BTreeSet;
-use std::fs::{self, DirEntry, File};
+use std::fs::{self, DirEntry, File, TryLockError};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, BufWriter, ErrorKind, Write};
 use std::path::{Path, PathBuf};
@@ -27,12 +27,19 @@ pub(super) fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<
         write(&mut out)?;
         Ok(out.flush()?)
     };
-    let old = fs::metadata(path).ok();
+    let old = match fs::metadata(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => None,
+        old => Some(old?),
+    };
     if old.as_ref().is_some_and(|old| !old.is_file()) {
         // A pipe or a device must not be renamed over.
         return write_to(&File::create(path)?);
     }
-    let target = if old.is_some() { fs::canonicalize(path) } else { std::path::absolute(path) }?;
+    let mut target = if old.is_some() { fs::canonicalize(path) } else { std::path::absolute(path) }?;
+    // Links may lead to a file that is not there yet. A ring of them has failed above.
+    while let Ok(next) = target.read_link() {
+        target = target.with_file_name(next);
+    }
     let folder = target.parent().unwrap_or(&target);
     // A hash, because the name itself may be as long as a name can be.
     let prefix =
@@ -44,27 +51,30 @@ pub(super) fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<
         draft.as_file().set_permissions(old.permissions())?;
     }
     write_to(draft.as_file())?;
-    unless_unsupported(draft.as_file().sync_all())?;
+    sync(draft.as_file())?;
     draft.persist(&target).map_err(io::Error::from)?;
     match File::open(folder) {
         // So it is for every folder on Windows, and elsewhere for one that may only be written.
         Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(()),
-        folder => Ok(unless_unsupported(folder?.sync_all())?),
+        folder => Ok(sync(&folder?)?),
     }
 }
 
 /// It has the permissions of any new file, where a temporary one would be private.
 fn create_locked(path: &Path) -> io::Result<File> {
     let file = File::create_new(path)?;
-    // Where there are no locks, nobody gets the one that removing it takes either.
-    _ = file.lock();
-    // If another save removed it before it was locked, this error asks for a new name.
-    if fs::exists(path)? { Ok(file) } else { Err(ErrorKind::AlreadyExists.into()) }
+    // Another save may be removing it. Do not wait for that one: a forked child can keep its lock for ever.
+    // Where there are no locks, nothing is removed either.
+    let is_lost = matches!(file.try_lock(), Err(TryLockError::WouldBlock)) || !fs::exists(path)?;
+    // This error asks for a new name.
+    if is_lost { Err(ErrorKind::AlreadyExists.into()) } else { Ok(file) }
 }
 
 /// Some file systems cannot sync, and say so. Saving there is still better than not saving.
-fn unless_unsupported(synced: io::Result<()>) -> io::Result<()> {
-    match synced {
+fn sync(file: &File) -> io::Result<()> {
+    match file.sync_all() {
+        #[cfg(target_vendor = "apple")]
+        Err(error) if error.raw_os_error() == Some(libc::ENOTSUP) => Ok(()),
         Err(error) if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported) => Ok(()),
         synced => synced,
     }

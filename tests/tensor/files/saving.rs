@@ -42,6 +42,20 @@ fn saving_follows_a_link_and_keeps_the_permissions() {
 }
 
 #[test]
+#[cfg(unix)]
+fn saving_follows_links_to_a_new_file_but_not_round_a_ring() {
+    let folder = tempfile::tempdir().unwrap();
+    let (at, tensor) = (|name| folder.path().join(name), Tensor::full(&[], 7u8));
+    fs::create_dir(at("disk")).unwrap();
+    for (link, to) in [("latest", "disk/link"), ("disk/link", "../disk/new"), ("ring", "ring")] {
+        std::os::unix::fs::symlink(to, at(link)).unwrap();
+    }
+    save_npy(at("latest"), &tensor).unwrap();
+    assert_eq!(values(read_npy(at("disk/new"))), [7.0]);
+    assert!(save_npy(at("ring"), &tensor).is_err() && at("ring").is_symlink() && at("latest").is_symlink());
+}
+
+#[test]
 fn a_new_file_has_the_usual_permissions_and_any_length_of_name() {
     let folder = tempfile::tempdir().unwrap();
     let (ours, usual) = (folder.path().join("x".repeat(255)), folder.path().join("usual"));
@@ -82,18 +96,15 @@ fn racing_saves_all_succeed_and_readers_see_whole_files() {
 fn save_into_a_wall(path: &Path, dies: bool) {
     const DIED: i32 = libc::SIGXFSZ;
     const FAILED: i32 = 1;
-    let (tensor, mut status) = (Tensor::<u8>::zeros(&[100_000]), 0);
-    // SAFETY: the child takes no lock but the allocators', which both handle forks, and never returns.
-    unsafe {
-        let child = libc::fork();
-        if child == 0 {
+    let status = in_child(|| {
+        // SAFETY: a handler may call `_exit`.
+        unsafe {
             libc::signal(libc::SIGXFSZ, if dies { libc::_exit as *const () as usize } else { libc::SIG_IGN });
             libc::setrlimit(libc::RLIMIT_FSIZE, &libc::rlimit { rlim_cur: 4096, rlim_max: 4096 });
-            libc::_exit(if save_npy(path, &tensor).is_err() { FAILED } else { 0 });
         }
-        libc::waitpid(child, &mut status, 0);
-    }
-    assert_eq!(libc::WEXITSTATUS(status), if dies { DIED } else { FAILED });
+        if save_npy(path, &Tensor::<u8>::zeros(&[100_000])).is_err() { FAILED } else { 0 }
+    });
+    assert_eq!(status, if dies { DIED } else { FAILED });
 }
 
 #[test]
