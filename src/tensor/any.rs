@@ -154,7 +154,7 @@ impl<M: Memory + Clone> AnyTensor<M> {
     /// A contiguous copy with elements of type `U`, converted as by [`Element::cast`].
     ///
     /// # Errors
-    /// [`Error::OutOfMemory`], or the device's error.
+    /// [`Error::WrongDType`] from complex or packed elements, [`Error::OutOfMemory`], or the device's error.
     pub fn cast<U: Element>(&self) -> Result<Tensor<U, M>> {
         with_element!(self.dtype, T => self.downcast_ref::<T>()?.cast(), _ => Err(self.cannot_cast()))
     }
@@ -162,7 +162,7 @@ impl<M: Memory + Clone> AnyTensor<M> {
     /// A contiguous copy in storage of its own.
     ///
     /// # Errors
-    /// [`Error::OutOfMemory`], or the device's error.
+    /// For a view that splits the bytes of packed elements; [`Error::OutOfMemory`], or the device's error.
     pub fn to_contiguous(&self) -> Result<Self> {
         with_element!(self.dtype, T => self.downcast_ref::<T>()?.to_contiguous().map(Self::from),
             _ => self.copy_words())

@@ -20,7 +20,7 @@ impl<M: Memory> AnyTensor<M> {
     }
 
     pub(super) fn cannot_cast(&self) -> Error {
-        Error::InvalidArgument(format!("{} elements can be copied and saved, but not cast", self.dtype))
+        Error::WrongDType(format!("{} elements can be copied and saved, but not cast", self.dtype))
     }
 }
 

@@ -6,9 +6,9 @@ use crate::tensor::{DType, Element};
 use crate::{Error, Result};
 use std::ffi::{c_long, c_ulong};
 
-/// How numpy spells each dtype. It writes the first way.
+/// How numpy 1 and 2 spell each dtype. It writes the first way.
 const SPELLINGS: [(DType, &[&str]); 17] = [
-    (DType::Bool, &["b1", "?", "bool", "bool_"]),
+    (DType::Bool, &["b1", "?", "bool", "bool_", "bool8"]),
     (DType::U8, &["u1", "B", "uint8", "ubyte"]),
     (DType::I8, &["i1", "b", "int8", "byte"]),
     (DType::U16, &["u2", "H", "uint16", "ushort"]),
@@ -19,13 +19,13 @@ const SPELLINGS: [(DType, &[&str]); 17] = [
     (DType::I64, &["i8", "q", "int64", "longlong"]),
     (DType::F16, &["f2", "e", "float16", "half"]),
     (DType::F32, &["f4", "f", "float32", "single"]),
-    (DType::F64, &["f8", "d", "float64", "double", "float"]),
-    (DType::C64, &["c8", "F", "complex64", "csingle"]),
+    (DType::F64, &["f8", "d", "float64", "double", "float", "float_"]),
+    (DType::C64, &["c8", "F", "complex64", "csingle", "singlecomplex"]),
     // These are as wide as on the machine that reads them.
     (c_ulong::DTYPE, &["L", "ulong"]),
     (c_long::DTYPE, &["l", "long"]),
-    (if usize::BITS == 64 { DType::U64 } else { DType::U32 }, &["N", "P", "uint", "uintp"]),
-    (if usize::BITS == 64 { DType::I64 } else { DType::I32 }, &["n", "p", "int", "int_", "intp"]),
+    (if usize::BITS == 64 { DType::U64 } else { DType::U32 }, &["N", "P", "uint", "uintp", "uint0"]),
+    (if usize::BITS == 64 { DType::I64 } else { DType::I32 }, &["n", "p", "int", "int_", "intp", "int0"]),
 ];
 
 /// The dictionary for little-endian, row-major data.
@@ -75,7 +75,7 @@ fn dtype_of(descr: &str) -> Result<DType> {
             "it is two bytes of no stated type, as numpy saves bf16. If so, take \
              `numpy.load(path).view(ml_dtypes.bfloat16)` and save it with `safetensors.numpy.save_file`"
         }
-        None => "only bool, integers and floats of up to 64 bits, and complex64 are",
+        None => "only bool, integers, floats of 16 to 64 bits, and complex64 are",
     };
     Err(invalid(format!("dtype {descr:?} is not supported: {advice}")))
 }

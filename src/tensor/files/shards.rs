@@ -41,7 +41,7 @@ pub(super) fn find_model(folder: &Path) -> Result<PathBuf> {
         return match Vec::from_iter(files.iter().filter(fits).take(SHOWN))[..] {
             [] => continue,
             ref all @ [shard, ..] if all.iter().all(|name| is_one_of_several(name)) => {
-                Err(invalid(format!("the folder has the shard {shard:?}, but no index of the shards")))
+                Err(invalid(format!("the folder has the shard {shard:?}, but no index named *.index.json")))
             }
             [model] => Ok(folder.join(model)),
             ref several => Err(invalid(format!("the folder has several models; open one of {several:?}"))),
