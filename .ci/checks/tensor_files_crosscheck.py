@@ -151,7 +151,7 @@ def check_sums(model: Path, expected: Arrays) -> None:
 
 def check_narrow_floats(folder: Path) -> None:
     theirs, ours = folder / "theirs.safetensors", folder / "ours.safetensors"
-    arrays = {}
+    arrays: Arrays = {}
     for code, name in NARROW_FLOATS.items():
         dtype = np.dtype(getattr(ml_dtypes, name))
         patterns = np.arange(256, dtype=np.uint8).repeat(dtype.itemsize).view(dtype)
@@ -160,7 +160,8 @@ def check_narrow_floats(folder: Path) -> None:
     found = sums(theirs)
     np.testing.assert_array_equal([found[name] for name in arrays], [float(one[0]) for one in arrays.values()])
     output("convert_tensors", theirs, ours)
-    before, after = (dict(safetensors.deserialize(file.read_bytes())) for file in [theirs, ours])
+    deserialize: Callable[[bytes], Any] = safetensors.deserialize
+    before, after = (dict(deserialize(file.read_bytes())) for file in [theirs, ours])
     assert before == after and {tensor["dtype"] for tensor in after.values()} == NARROW_FLOATS.keys()
     print(f"{len(arrays)} narrow floats were widened as by ml_dtypes, and saved bit for bit")
 
