@@ -92,7 +92,7 @@ impl DType {
 
     #[inline]
     const fn name_and_bits(self) -> (&'static str, usize) {
-        with_element!(self, T => (T::NAME, 8 * size_of::<T>()),
+        with_element!(self, T => (T::NAME, size_of::<T>() * u8::BITS as usize),
             Self::C64 => ("c64", 64),
             Self::F4 => ("f4", 4),
             Self::F6E2M3 => ("f6_e2m3", 6),

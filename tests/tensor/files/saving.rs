@@ -169,6 +169,20 @@ mod syncing {
     }
 
     #[test]
+    fn a_save_that_overtakes_another_leaves_its_draft_alone() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("x");
+        let mut overtaker = Some(path.clone());
+        WATCHER.set(Some(Box::new(move |_| {
+            let Some(path) = overtaker.take() else { return 0 };
+            let saved = std::thread::spawn(|| save_npy(path, &Tensor::full(&[], 1u8))).join();
+            if matches!(saved, Ok(Ok(()))) { 0 } else { libc::EIO }
+        })));
+        save_npy(&path, &Tensor::full(&[], 2u8)).unwrap();
+        assert_eq!((values(read_npy(&path)), names_in(folder.path()).len()), (vec![2.0], 1));
+    }
+
+    #[test]
     fn a_failed_sync_fails_the_save_unless_the_file_system_has_none() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("x");
