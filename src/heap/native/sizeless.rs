@@ -11,9 +11,15 @@ use super::misuse::{self, UNCACHED};
 use super::small::Class;
 use crate::os::{Addr, PAGE};
 
+/// The class of the slab that the address is in, if any.
+#[inline(always)]
+fn class_at(address: *mut u8) -> Option<Class> {
+    Class::from_tag(HEAP.pages.map.tag(Addr::of(address)))
+}
+
 /// Whether the address is in one of the heap's slabs.
 pub fn is_in_slab(address: *mut u8) -> bool {
-    Class::from_tag(HEAP.pages.map.tag(Addr::of(address))).is_some()
+    class_at(address).is_some()
 }
 
 /// Makes an allocation that the dynamic loader has asked for.
@@ -33,11 +39,10 @@ pub fn for_loader<T>(allocate: impl FnOnce() -> T) -> T {
 /// The caller owns the block.
 #[inline]
 pub unsafe fn layout_of(block: *mut u8) -> Layout {
-    let addr = Addr::of(block);
-    let (size, align) = match Class::from_tag(HEAP.pages.map.tag(addr)) {
+    let (size, align) = match class_at(block) {
         Some(class) => (class.size(), 1),
         // A large block may be short, so its alignment is what says that it is large.
-        None => (HEAP.large(None).size_of(addr), 2 * PAGE),
+        None => (HEAP.large(None).size_of(Addr::of(block)), 2 * PAGE),
     };
     // SAFETY: no block is nearly that long.
     unsafe { Layout::from_size_align_unchecked(size, align) }
@@ -56,7 +61,7 @@ pub unsafe fn free(block: *mut u8) {
         if block.is_null() {
             return;
         }
-        let Some(class) = Class::from_tag(HEAP.pages.map.tag(addr)) else { return free_slowly(block) };
+        let Some(class) = class_at(block) else { return free_slowly(block) };
         let Some(owner) = life::cache().filter(|owner| !UNCACHED && !owner.may_be_freed_last(class, addr))
         else {
             return free_slowly(block);
@@ -70,7 +75,7 @@ pub unsafe fn free(block: *mut u8) {
 #[cold]
 #[inline(never)]
 unsafe extern "C" fn free_slowly(block: *mut u8) {
-    let (addr, class) = (Addr::of(block), Class::from_tag(HEAP.pages.map.tag(Addr::of(block))));
+    let (addr, class) = (Addr::of(block), class_at(block));
     with_cache(false, |cache| {
         if cache.zip(class).is_some_and(|(owner, class)| owner.was_freed_last(class, addr)) {
             misuse::double_free();
