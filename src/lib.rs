@@ -41,11 +41,13 @@
 
 mod error;
 mod heap;
-#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+#[cfg(native)]
 mod os;
+#[cfg(any(feature = "arena", native))]
+mod poison;
 #[cfg(any(feature = "policy", feature = "trace"))]
 mod remat;
-#[cfg(any(feature = "trace", all(target_os = "linux", target_pointer_width = "64")))]
+#[cfg(any(feature = "trace", native))]
 mod size;
 mod sync;
 
@@ -67,13 +69,13 @@ pub use cudarc;
 pub use half;
 
 pub use error::{Error, OutOfMemory, Result};
-#[cfg(fuzzing)]
+#[cfg(all(feature = "_fuzz", native))]
 #[doc(hidden)]
 pub use heap::fuzz_heap;
-#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+#[cfg(native)]
 #[doc(hidden)]
 pub use heap::sizeless;
-pub use heap::{Settings, Stats, TensorHeap, configure, settings, stats, trim};
+pub use heap::{Settings, Stats, TensorHeap, configure, reset_peak, settings, stats, trim};
 
 /// Runs the manual's examples as tests.
 #[cfg(all(doctest, feature = "full"))]
