@@ -137,7 +137,7 @@ impl<D: Driver> CachingAllocator<D> {
     }
 
     /// Walks all the allocator's records, and panics if they disagree.
-    #[cfg(fuzzing)]
+    #[cfg(feature = "_fuzz")]
     #[doc(hidden)]
     pub fn check(&self) {
         self.lock().check();

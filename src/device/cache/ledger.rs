@@ -111,7 +111,7 @@ impl<D: Driver> Ledger<D> {
         Ok(())
     }
 
-    #[cfg(fuzzing)]
+    #[cfg(feature = "_fuzz")]
     pub fn litter_bytes(&self) -> usize {
         let bytes = |litter: &Litter<D::Page>| match *litter {
             Litter::Page { bytes, .. } | Litter::Segment { bytes, .. } => bytes,

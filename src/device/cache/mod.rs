@@ -14,7 +14,7 @@
 //! | `release` | giving memory back |
 //! | `inspect`, `check` | statistics, snapshots and the checker |
 
-#[cfg(fuzzing)]
+#[cfg(feature = "_fuzz")]
 mod check;
 mod inspect;
 mod ledger;

@@ -46,7 +46,7 @@ impl View {
         &self.extents
     }
 
-    #[cfg(fuzzing)]
+    #[cfg(feature = "_fuzz")]
     pub fn homes(&self) -> impl Iterator<Item = u64> {
         self.slots.iter().flatten().copied()
     }
