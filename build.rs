@@ -1,5 +1,5 @@
-//! With the feature `cli`, builds the `malloc` library for the command to carry, since `cargo install` installs
-//! nothing but executables. Otherwise it does nothing.
+//! Names what the code cannot ask about on a stable compiler. With the feature `cli`, it also builds the `malloc`
+//! library for the command to carry, since `cargo install` installs nothing but executables.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -10,13 +10,28 @@ const SOURCES: &str = "src/bin/tensorheap/run/malloc";
 
 fn main() -> io::Result<()> {
     println!("cargo::rerun-if-changed=build.rs");
-    let is = |variable, value: &str| env::var(variable).is_ok_and(|found| found == value);
-    let is_native = is("CARGO_CFG_TARGET_OS", "linux")
-        && is("CARGO_CFG_TARGET_ENV", "gnu")
-        && is("CARGO_CFG_TARGET_POINTER_WIDTH", "64");
-    if !is("CARGO_FEATURE_CLI", "1") || !is_native {
-        return Ok(());
+    let has =
+        |variable, value| env::var(variable).is_ok_and(|list| list.split(',').any(|found| found == value));
+    let is_native = has("CARGO_CFG_TARGET_OS", "linux")
+        && has("CARGO_CFG_TARGET_POINTER_WIDTH", "64")
+        && env::var_os("CARGO_CFG_MIRI").is_none();
+    let watchers = ["address", "hwaddress", "leak", "memory", "thread"];
+    define("native", is_native);
+    define("sanitized", watchers.into_iter().any(|sanitizer| has("CARGO_CFG_SANITIZE", sanitizer)));
+    define("address_sanitizer", has("CARGO_CFG_SANITIZE", "address"));
+
+    let runs_programs = has("CARGO_FEATURE_CLI", "1") && is_native && has("CARGO_CFG_TARGET_ENV", "gnu");
+    if runs_programs { build_library() } else { Ok(()) }
+}
+
+fn define(name: &str, holds: bool) {
+    println!("cargo::rustc-check-cfg=cfg({name})");
+    if holds {
+        println!("cargo::rustc-cfg={name}");
     }
+}
+
+fn build_library() -> io::Result<()> {
     ["src/heap", "src/os", "src/size.rs", SOURCES]
         .iter()
         .for_each(|path| println!("cargo::rerun-if-changed={path}"));
@@ -39,6 +54,7 @@ fn main() -> io::Result<()> {
     cargo
         .env("CARGO_ENCODED_RUSTFLAGS", "")
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
+        .env_remove("CARGO_CFG_SANITIZE")
         .env_remove("CARGO_FEATURE_CLI");
     if !cargo.status()?.success() {
         return Err(io::Error::other("building libtensorheap_malloc.so failed"));

@@ -3,22 +3,23 @@
 use std::alloc::{GlobalAlloc, Layout};
 use std::ptr::{self, NonNull};
 
-use super::{TensorHeap, backend};
+use super::{TensorHeap, backend, layouts};
 
 // SAFETY: the backend returns null or an aligned block that is nobody else's, and never unwinds.
 unsafe impl GlobalAlloc for TensorHeap {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        backend::allocate(layout)
+        layouts::note(backend::allocate(layout), layout)
     }
 
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        backend::allocate_zeroed(layout)
+        layouts::note(backend::allocate_zeroed(layout), layout)
     }
 
     #[inline]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        layouts::check(block, layout);
         // SAFETY: the same contract.
         unsafe { backend::free(block, layout) }
     }
@@ -26,27 +27,43 @@ unsafe impl GlobalAlloc for TensorHeap {
     #[inline]
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, new_size: usize) -> *mut u8 {
         // SAFETY: the same contract, which also says that the new size makes a valid layout.
-        unsafe {
-            backend::reallocate(block, layout, Layout::from_size_align_unchecked(new_size, layout.align()))
-        }
+        unsafe { reallocate(block, layout, Layout::from_size_align_unchecked(new_size, layout.align())) }
     }
+}
+
+/// # Safety
+///
+/// The caller owns the block, which `old` fits. Unless the result is null, it owns that instead.
+#[inline]
+unsafe fn reallocate(block: *mut u8, old: Layout, new: Layout) -> *mut u8 {
+    layouts::check(block, old);
+    // SAFETY: the same contract.
+    let moved = layouts::note(unsafe { backend::reallocate(block, old, new) }, new);
+    if moved.is_null() {
+        layouts::note(block, old);
+    }
+    moved
 }
 
 type Block = NonNull<[u8]>;
 
 #[inline]
-fn with_usable_size(block: *mut u8, layout: Layout) -> Option<Block> {
-    NonNull::new(ptr::slice_from_raw_parts_mut(block, backend::usable_size(layout)))
+fn usable_size(layout: Layout) -> usize {
+    if layouts::ARE_CHECKED { layout.size() } else { backend::usable_size(layout) }
+}
+
+#[inline]
+fn with_len(len: usize, block: *mut u8) -> Option<Block> {
+    NonNull::new(ptr::slice_from_raw_parts_mut(block, len))
 }
 
 #[inline]
 fn allocate(layout: Layout) -> Option<Block> {
-    let block = if layout.size() == 0 {
-        ptr::without_provenance_mut(layout.align())
-    } else {
-        backend::allocate(layout)
-    };
-    with_usable_size(block, layout)
+    if layout.size() == 0 {
+        return with_len(0, ptr::without_provenance_mut(layout.align()));
+    }
+    // SAFETY: the layout is not empty.
+    with_len(usable_size(layout), unsafe { TensorHeap.alloc(layout) })
 }
 
 #[inline]
@@ -55,8 +72,9 @@ fn allocate_zeroed(layout: Layout) -> Option<Block> {
         return allocate(layout);
     }
     // The surplus must be zero too.
-    let whole = Layout::from_size_align(backend::usable_size(layout), layout.align()).ok()?;
-    with_usable_size(backend::allocate_zeroed(whole), whole)
+    let whole = Layout::from_size_align(usable_size(layout), layout.align()).ok()?;
+    // SAFETY: the layout is not empty.
+    with_len(whole.size(), unsafe { TensorHeap.alloc_zeroed(whole) })
 }
 
 /// # Safety
@@ -66,7 +84,7 @@ fn allocate_zeroed(layout: Layout) -> Option<Block> {
 unsafe fn deallocate(block: NonNull<u8>, layout: Layout) {
     if layout.size() != 0 {
         // SAFETY: the caller's contract; it is not one of the empty blocks, which we make up.
-        unsafe { backend::free(block.as_ptr(), layout) };
+        unsafe { TensorHeap.dealloc(block.as_ptr(), layout) };
     }
 }
 
@@ -80,7 +98,7 @@ unsafe fn resize(block: NonNull<u8>, old: Layout, new: Layout) -> Option<Block> 
         return allocate(new).inspect(|_| unsafe { deallocate(block, old) });
     }
     // SAFETY: the caller's contract.
-    with_usable_size(unsafe { backend::reallocate(block.as_ptr(), old, new) }, new)
+    with_len(usable_size(new), unsafe { reallocate(block.as_ptr(), old, new) })
 }
 
 /// # Safety

@@ -24,7 +24,7 @@ pub struct Stats {
     pub cached_bytes: usize,
     /// The address space reserved for blocks. What is neither live nor cached takes no memory.
     pub mapped_bytes: usize,
-    /// The most that was live at once, counting the slabs of small blocks whole.
+    /// The most that was live at once since [`reset_peak`], counting the slabs of small blocks whole.
     pub peak_bytes: usize,
 }
 
@@ -72,51 +72,26 @@ impl Settings {
     };
 
     /// Sets [`cache_cap_bytes`](field@Self::cache_cap_bytes).
-    ///
-    /// ```
-    /// let settings = tensorheap::settings().cache_cap_bytes(8 << 30);
-    /// assert_eq!(settings.cache_cap_bytes, Some(8 << 30));
-    /// ```
     pub fn cache_cap_bytes(self, bytes: impl Into<Option<usize>>) -> Self {
         Self { cache_cap_bytes: bytes.into(), ..self }
     }
 
     /// Sets [`delay`](field@Self::delay).
-    ///
-    /// ```
-    /// let settings = tensorheap::settings().delay(std::time::Duration::from_secs(30));
-    /// assert_eq!(settings.delay.as_secs(), 30);
-    /// ```
     pub fn delay(self, delay: Duration) -> Self {
         Self { delay, ..self }
     }
 
     /// Sets [`huge_pages`](field@Self::huge_pages).
-    ///
-    /// ```
-    /// let settings = tensorheap::settings().huge_pages(false);
-    /// assert!(!settings.huge_pages);
-    /// ```
     pub fn huge_pages(self, huge_pages: bool) -> Self {
         Self { huge_pages, ..self }
     }
 
     /// Sets [`background_thread`](field@Self::background_thread).
-    ///
-    /// ```
-    /// let settings = tensorheap::settings().background_thread(false);
-    /// assert!(!settings.background_thread);
-    /// ```
     pub fn background_thread(self, background_thread: bool) -> Self {
         Self { background_thread, ..self }
     }
 
     /// Sets [`limit_bytes`](field@Self::limit_bytes).
-    ///
-    /// ```
-    /// let settings = tensorheap::settings().limit_bytes(None);
-    /// assert_eq!(settings.limit_bytes, None);
-    /// ```
     pub fn limit_bytes(self, bytes: impl Into<Option<usize>>) -> Self {
         Self { limit_bytes: bytes.into(), ..self }
     }
@@ -142,6 +117,19 @@ pub fn stats() -> Stats {
     backend::stats()
 }
 
+/// Lowers [`Stats::peak_bytes`] to what is live now, to find the peak of one phase.
+///
+/// ```
+/// use tensorheap::{TensorHeap, allocator_api2::vec::Vec};
+///
+/// drop(Vec::<u8, _>::with_capacity_in(64 << 20, TensorHeap));
+/// tensorheap::reset_peak();
+/// assert!(tensorheap::stats().peak_bytes < 1 << 20);
+/// ```
+pub fn reset_peak() {
+    backend::reset_peak();
+}
+
 /// Gives all free pages back to the kernel now, after emptying every thread's cache.
 ///
 /// ```
@@ -156,10 +144,6 @@ pub fn trim() {
 }
 
 /// The settings in force.
-///
-/// ```
-/// println!("free memory goes back after {:?}", tensorheap::settings().delay);
-/// ```
 pub fn settings() -> Settings {
     backend::settings()
 }

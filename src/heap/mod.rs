@@ -2,21 +2,21 @@
 
 mod allocator;
 mod control;
-#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+mod layouts;
+#[cfg(native)]
 mod native;
-#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 mod system;
 
-#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+#[cfg(native)]
 use native as backend;
-#[cfg(fuzzing)]
+#[cfg(all(feature = "_fuzz", native))]
 pub use native::model::run as fuzz_heap;
-#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+#[cfg(native)]
 pub use native::sizeless;
-#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+#[cfg(not(native))]
 use system as backend;
 
-pub use control::{Settings, Stats, configure, settings, stats, trim};
+pub use control::{Settings, Stats, configure, reset_peak, settings, stats, trim};
 
 /// The allocator. Every value of it is the same heap.
 ///
@@ -48,5 +48,6 @@ pub use control::{Settings, Stats, configure, settings, stats, trim};
 ///
 /// It is native on 64-bit Linux. Elsewhere it is the system allocator with that alignment, [`stats`] and
 /// [a limit](Settings::limit_bytes()); the other settings and the environment have no effect there.
+/// It steps aside in the same way under sanitizers, valgrind, heaptrack and Miri, so that they see every block.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct TensorHeap;

@@ -1,7 +1,8 @@
-//! Where the heap is not native, the system allocator with the heap's alignment.
+//! Where the heap is not native or has stepped aside, the system allocator with the heap's alignment.
 //!
 //! Asked for that alignment, the system would write every zero itself and copy at every `realloc`. So we ask for
 //! a longer, unaligned *outer* block. The byte before ours says how far into that one it starts.
+//! Padding would hide overruns and falsify sizes, so under a tool that is left to long blocks, or to none.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::ptr;
@@ -19,14 +20,23 @@ static SETTINGS: Mutex<Settings> = Mutex::new(Settings::DEFAULT);
 const ALIGN: usize = 64;
 const SMALLEST_ALIGNED: usize = 256;
 
+/// From this size on, zeros are worth getting unwritten, and padding is lost in a profile's rounding.
+pub const LONG: usize = 1 << 20;
+
+/// It may be changed before the first allocation only.
+pub static SMALLEST_PADDED: AtomicUsize =
+    AtomicUsize::new(if cfg!(any(miri, sanitized)) { usize::MAX } else { SMALLEST_ALIGNED });
+
 fn is_padded(layout: Layout) -> bool {
-    layout.size() >= SMALLEST_ALIGNED && layout.align() <= ALIGN
+    layout.size() >= SMALLEST_PADDED.load(Relaxed) && layout.align() <= ALIGN
 }
 
 /// What to ask the system for. It is never empty.
 fn outer(layout: Layout) -> Option<Layout> {
     if is_padded(layout) {
         Layout::from_size_align(layout.size() + ALIGN, 1).ok()
+    } else if layout.size() >= SMALLEST_ALIGNED {
+        layout.align_to(ALIGN).ok()
     } else {
         (layout.size() > 0).then_some(layout)
     }
@@ -88,7 +98,27 @@ pub fn allocate(layout: Layout) -> *mut u8 {
 pub fn allocate_zeroed(layout: Layout) -> *mut u8 {
     let Some(outer) = outer(layout) else { return ptr::null_mut() };
     // SAFETY: `outer` is not empty, and is the outer layout of `layout`.
-    charge(layout.size(), || unsafe { place(System.alloc_zeroed(outer), layout) })
+    charge(layout.size(), || unsafe { place(zeros(outer), layout) })
+}
+
+/// `calloc` leaves long blocks untouched, and that of a sanitizer aligns them unasked.
+///
+/// # Safety
+///
+/// `outer` is not empty.
+unsafe fn zeros(outer: Layout) -> *mut u8 {
+    // SAFETY: the caller's contract. On Unix, `System` frees all blocks alike.
+    unsafe {
+        if cfg!(all(unix, not(miri))) && outer.size() >= LONG && outer.align() == ALIGN {
+            let unaligned = Layout::from_size_align_unchecked(outer.size(), 1);
+            let block = System.alloc_zeroed(unaligned);
+            if block.addr().is_multiple_of(ALIGN) {
+                return block;
+            }
+            System.dealloc(block, unaligned);
+        }
+        System.alloc_zeroed(outer)
+    }
 }
 
 /// # Safety
@@ -141,10 +171,12 @@ unsafe fn resize(block: *mut u8, old: Layout, new: Layout) -> *mut u8 {
     }
 }
 
+#[cfg(not(native))]
 pub fn usable_size(layout: Layout) -> usize {
     layout.size()
 }
 
+#[cfg(not(native))]
 pub fn trim() {}
 
 pub fn stats() -> Stats {
@@ -155,6 +187,10 @@ pub fn stats() -> Stats {
         mapped_bytes: live_bytes,
         peak_bytes: PEAK.load(Relaxed).max(live_bytes),
     }
+}
+
+pub fn reset_peak() {
+    PEAK.store(LIVE.load(Relaxed), Relaxed);
 }
 
 pub fn settings() -> Settings {

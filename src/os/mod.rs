@@ -4,7 +4,7 @@ mod addr;
 mod bell;
 mod linux;
 mod lock;
-#[cfg(any(test, fuzzing))]
+#[cfg(any(test, feature = "_fuzz"))]
 pub(crate) mod mock;
 mod once_word;
 mod raw_lock;
@@ -18,7 +18,7 @@ use linux::futex;
 pub(crate) use linux::inspect::note_environment;
 pub(crate) use linux::process::{ThreadExit, fatal, on_fork, pin_library, warn};
 pub(crate) use linux::thread::await_exit_of_spawned;
-pub(crate) use linux::{Linux, sanitizer};
+pub(crate) use linux::{Linux, sanitizer, tools};
 pub(crate) use lock::{Guard, Lock};
 
 /// The smallest page of any kernel, and the unit in which the heap measures memory on all.

@@ -35,6 +35,9 @@ int tensorheap_is_active(void);
 /* Pass sizeof *stats. */
 void tensorheap_get_stats(struct tensorheap_stats *stats, size_t size);
 
+/* Lowers peak_bytes to what is live now. */
+void tensorheap_reset_peak(void);
+
 /* These return 0, or EINVAL for a setting that this version does not know. */
 int tensorheap_get(enum tensorheap_setting setting, uint64_t *value);
 int tensorheap_set(enum tensorheap_setting setting, uint64_t value);

@@ -71,6 +71,11 @@ pub extern "C" fn tensorheap_set(setting: c_int, value: u64) -> c_int {
 }
 
 #[unsafe(no_mangle)]
+pub extern "C" fn tensorheap_reset_peak() {
+    tensorheap::reset_peak();
+}
+
+#[unsafe(no_mangle)]
 pub extern "C" fn tensorheap_trim() {
     tensorheap::trim();
 }

@@ -21,6 +21,16 @@ use tensorheap::{TensorHeap, sizeless};
 #[global_allocator]
 static HEAP: TensorHeap = TensorHeap;
 
+// Tells the heap in this library that it cannot step aside for `malloc`. Its reference is weak, and so must this be.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+std::arch::global_asm!(
+    ".pushsection .rodata",
+    ".weak tensorheap_is_this_malloc",
+    ".hidden tensorheap_is_this_malloc",
+    "tensorheap_is_this_malloc: .byte 1",
+    ".popsection",
+);
+
 /// That of `max_align_t`.
 const ALIGN: usize = 16;
 

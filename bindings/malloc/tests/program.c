@@ -75,6 +75,8 @@ static void the_header_watches_and_steers_the_heap(void) {
     FAILS_WITH(ENOMEM, malloc(8 * MIB));
     free(block);
     assert(stats().cached_bytes >= 8 * MIB && malloc_trim(0) == 1 && stats().cached_bytes < MIB);
+    tensorheap_reset_peak();
+    assert(stats().peak_bytes < MIB);
     for (int setting = TENSORHEAP_CACHE_CAP_BYTES; setting <= TENSORHEAP_BACKGROUND_THREAD; setting++)
         assert(tensorheap_set(setting, 0) == 0 && tensorheap_get(setting, &value) == 0 && value == 0);
     assert(tensorheap_set(99, 0) == EINVAL && tensorheap_get(99, &value) == EINVAL);

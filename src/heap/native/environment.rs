@@ -23,6 +23,11 @@ pub fn settings(os: &impl Os) -> Settings {
     }
 }
 
+/// Overrules what the heap would find out for itself.
+pub fn step_aside(os: &impl Os) -> Option<bool> {
+    read(os, c"TENSORHEAP_STEP_ASIDE", SWITCH, switch)
+}
+
 /// None if the variable is unset, empty or bad.
 fn read<T>(os: &impl Os, name: &CStr, expected: &str, parse: impl FnOnce(&str) -> Option<T>) -> Option<T> {
     let mut value = None;

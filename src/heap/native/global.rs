@@ -4,14 +4,14 @@ use std::alloc::Layout;
 use std::ptr;
 use std::time::Duration;
 
-use super::Contents;
 use super::heap::Heap;
 use super::keeper::Call;
 use super::life::{self, with_cache};
 use super::misuse::UNCACHED;
 use super::small::{Class, Miss, Owner};
-use crate::heap::{Settings, Stats};
-use crate::os::{self, Addr, Linux, Os, sanitizer};
+use super::{Contents, aside};
+use crate::heap::{Settings, Stats, system};
+use crate::os::{self, Addr, Linux, Os};
 
 pub(super) static HEAP: Heap<Linux> = Heap::new(Linux, || HEAP.keep());
 
@@ -24,6 +24,11 @@ fn fast_path(layout: Layout) -> Option<(Class, Owner)> {
 #[inline(always)]
 fn allocate_holding(layout: Layout, zeroed: bool) -> *mut u8 {
     let Some((class, owner)) = fast_path(layout) else { return allocate_slowly(layout, zeroed) };
+    allocate_cached(layout, zeroed, owner, class)
+}
+
+#[inline(always)]
+fn allocate_cached(layout: Layout, zeroed: bool, owner: Owner, class: Class) -> *mut u8 {
     // SAFETY: `refill` settles the miss.
     match unsafe { owner.pop(class) } {
         Ok(block) => {
@@ -52,9 +57,20 @@ pub fn allocate_zeroed(layout: Layout) -> *mut u8 {
 /// The caller owns the block, which `layout` fits, and has no more use for it.
 #[inline]
 pub unsafe fn free(block: *mut u8, layout: Layout) {
-    // SAFETY: the caller's contract, and `overflow` settles the miss.
+    // SAFETY: the caller's contract.
     unsafe {
         let Some((class, owner)) = fast_path(layout) else { return free_slowly(block, layout) };
+        free_cached(block, owner, class);
+    }
+}
+
+/// # Safety
+///
+/// The caller owns the block, which is of `class`, and has no more use for it.
+#[inline(always)]
+pub(super) unsafe fn free_cached(block: *mut u8, owner: Owner, class: Class) {
+    // SAFETY: the caller's contract, and `overflow` settles the miss.
+    unsafe {
         if let Err(miss) = owner.push(class, Addr::of(block)) {
             overflow(miss, owner, class);
         }
@@ -66,43 +82,53 @@ pub unsafe fn free(block: *mut u8, layout: Layout) {
 /// The caller owns the block, which `old` fits. Unless the result is null, it owns that instead.
 #[inline]
 pub unsafe fn reallocate(block: *mut u8, old: Layout, new: Layout) -> *mut u8 {
-    let (Some(from), Some(to), false) = (Class::of(old), Class::of(new), UNCACHED) else {
+    let (Some((from, owner)), Some(to)) = (fast_path(old), Class::of(new)) else {
         // SAFETY: the caller's contract.
         return unsafe { reallocate_slowly(block, old, new) };
     };
     if from == to {
         return block;
     }
-    let moved = allocate(new);
+    let moved = allocate_cached(new, false, owner, to);
     if !moved.is_null() {
         // SAFETY: the caller owns the old block and we the new, and both hold the bytes copied.
         unsafe {
             ptr::copy_nonoverlapping(block, moved, old.size().min(new.size()));
-            free(block, old);
+            free_cached(block, owner, from);
         }
     }
     moved
 }
 
-/// The bytes that the program may use of a block allocated with `layout`.
+/// The bytes that the program may use of a block allocated with `layout`. It may understate them.
 #[inline]
 pub fn usable_size(layout: Layout) -> usize {
-    Class::of(layout).filter(|_| !sanitizer::ENABLED).map_or(layout.size(), Class::size)
+    // Only a thread with a cache knows at no cost that the heap has not stepped aside.
+    fast_path(layout).map_or(layout.size(), |(class, _)| class.size())
 }
 
 pub fn trim() {
-    with_cache(false, |cache| HEAP.trim(cache));
+    if !aside::is_chosen() {
+        with_cache(false, |cache| HEAP.trim(cache));
+    }
 }
 
 pub fn stats() -> Stats {
-    with_cache(false, |cache| HEAP.stats(cache))
+    if aside::is_chosen() { system::stats() } else { with_cache(false, |cache| HEAP.stats(cache)) }
+}
+
+pub fn reset_peak() {
+    if aside::is_chosen() { system::reset_peak() } else { with_cache(false, |_| HEAP.pages.reset_peak()) }
 }
 
 pub fn settings() -> Settings {
-    with_cache(false, |_| HEAP.pages.settings())
+    if aside::is_chosen() { system::settings() } else { with_cache(false, |_| HEAP.pages.settings()) }
 }
 
 pub fn configure(settings: Settings) {
+    if aside::is_chosen() {
+        return system::configure(settings);
+    }
     with_cache(false, |_| {
         HEAP.pages.configure(settings);
         await_unwanted_keeper();
@@ -136,7 +162,7 @@ extern "C" fn refill(layout: Layout, zeroed: bool, owner: Owner, class: Class, m
 #[cold]
 #[inline(never)]
 #[allow(improper_ctypes_definitions)]
-pub(super) unsafe extern "C" fn overflow(miss: Miss, owner: Owner, class: Class) {
+unsafe extern "C" fn overflow(miss: Miss, owner: Owner, class: Class) {
     // SAFETY: as `free`.
     with_cache(false, |_| unsafe { HEAP.small().overflow(owner, class, miss) });
 }
@@ -145,6 +171,9 @@ pub(super) unsafe extern "C" fn overflow(miss: Miss, owner: Owner, class: Class)
 #[inline(never)]
 #[allow(improper_ctypes_definitions)]
 extern "C" fn allocate_slowly(layout: Layout, zeroed: bool) -> *mut u8 {
+    if aside::is_chosen() {
+        return if zeroed { system::allocate_zeroed(layout) } else { system::allocate(layout) };
+    }
     with_cache(true, |cache| HEAP.allocate(cache, layout, contents(zeroed)))
         .map_or(ptr::null_mut(), Addr::as_ptr)
 }
@@ -153,6 +182,10 @@ extern "C" fn allocate_slowly(layout: Layout, zeroed: bool) -> *mut u8 {
 #[inline(never)]
 #[allow(improper_ctypes_definitions)]
 unsafe extern "C" fn free_slowly(block: *mut u8, layout: Layout) {
+    if aside::is_chosen() {
+        // SAFETY: as `free`.
+        return unsafe { system::free(block, layout) };
+    }
     // SAFETY: as `free`.
     with_cache(false, |cache| unsafe { HEAP.free(cache, Addr::of(block), layout) });
 }
@@ -160,6 +193,10 @@ unsafe extern "C" fn free_slowly(block: *mut u8, layout: Layout) {
 #[inline(never)]
 #[allow(improper_ctypes_definitions)]
 unsafe extern "C" fn reallocate_slowly(block: *mut u8, old: Layout, new: Layout) -> *mut u8 {
+    if aside::is_chosen() {
+        // SAFETY: as `reallocate`.
+        return unsafe { system::reallocate(block, old, new) };
+    }
     // SAFETY: as `reallocate`.
     let block = with_cache(true, |cache| unsafe { HEAP.reallocate(cache, Addr::of(block), old, new) });
     block.map_or(ptr::null_mut(), Addr::as_ptr)

@@ -5,8 +5,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::global::{self, HEAP};
-use super::local;
 use super::small::Owner;
+use super::{aside, local};
 use crate::os::{self, ThreadExit};
 
 /// A thread that only frees gets a cache after this many calls. The C library frees a few blocks after a thread's
@@ -76,7 +76,6 @@ fn dismiss_keeper_if_alone() {
 static ON_LOAD: extern "C" fn() = {
     extern "C" fn on_load() {
         os::pin_library();
-        os::note_environment();
         watch_forks();
     }
     on_load
@@ -85,6 +84,8 @@ static ON_LOAD: extern "C" fn() = {
 /// Registers the heap's fork handlers, once. Those that are registered later run outside its locks.
 pub fn watch_forks() {
     extern "C" fn prepare() {
+        // The child must not find another thread in the middle of choosing.
+        aside::is_chosen();
         // A program with one thread forks with one, as it would without us. Python counts them, and warns.
         dismiss_keeper_if_alone();
         lock_for_fork(std::process::id());

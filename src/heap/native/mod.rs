@@ -2,6 +2,7 @@
 //!
 //! `global` stands on `heap`, that on `small` and `large`, and those on `pages`.
 
+mod aside;
 mod environment;
 mod global;
 mod heap;
@@ -10,7 +11,7 @@ mod large;
 mod life;
 mod local;
 mod misuse;
-#[cfg(any(test, fuzzing))]
+#[cfg(any(test, feature = "_fuzz"))]
 pub mod model;
 mod pages;
 pub mod sizeless;
@@ -19,7 +20,7 @@ mod small;
 mod tests;
 
 pub use global::{
-    allocate, allocate_zeroed, configure, free, reallocate, settings, stats, trim, usable_size,
+    allocate, allocate_zeroed, configure, free, reallocate, reset_peak, settings, stats, trim, usable_size,
 };
 
 /// What a new block must hold.

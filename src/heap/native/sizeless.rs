@@ -56,7 +56,7 @@ pub unsafe fn layout_of(block: *mut u8) -> Layout {
 #[inline]
 pub unsafe fn free(block: *mut u8) {
     let addr = Addr::of(block);
-    // SAFETY: the caller's contract, and `overflow` settles the miss.
+    // SAFETY: the caller's contract.
     unsafe {
         if block.is_null() {
             return;
@@ -66,9 +66,7 @@ pub unsafe fn free(block: *mut u8) {
         else {
             return free_slowly(block);
         };
-        if let Err(miss) = owner.push(class, addr) {
-            global::overflow(miss, owner, class);
-        }
+        global::free_cached(block, owner, class);
     }
 }
 

@@ -46,7 +46,7 @@ fn read_page_map(pages: Extent, mut visit: impl FnMut(u64)) -> Option<()> {
 
 static IS_SERVICE: AtomicBool = AtomicBool::new(false);
 
-/// For when the program loads. Later, another thread could be changing the environment.
+/// For the heap's first use. Later, another thread could be changing the environment.
 pub(crate) fn note_environment() {
     Linux.variable(c"INVOCATION_ID", |_| IS_SERVICE.store(true, Relaxed));
 }

@@ -9,6 +9,7 @@ pub(super) mod process;
 mod remap;
 pub(crate) mod sanitizer;
 pub(super) mod thread;
+pub(crate) mod tools;
 
 use std::ffi::{CStr, c_int};
 use std::time::Duration;

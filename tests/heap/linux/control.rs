@@ -35,6 +35,20 @@ fn stats_follow_small_and_large_blocks() {
 }
 
 #[test]
+fn the_peak_can_be_reset_to_what_is_live() {
+    for aside in ["0", "1"] {
+        isolated_with(&[("TENSORHEAP_STEP_ASIDE", aside)], "", || {
+            let _held = Block::new(4 * MIB);
+            drop(Block::new(20 * MIB));
+            tensorheap::reset_peak();
+            assert_eq!(stats().peak_bytes / (4 * MIB), 1);
+            drop(Block::new(8 * MIB));
+            assert_eq!(stats().peak_bytes / (4 * MIB), 3);
+        });
+    }
+}
+
+#[test]
 fn stats_account_for_what_is_resident() {
     isolated(|| {
         set(|settings| settings.delay = Duration::MAX);

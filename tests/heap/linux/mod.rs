@@ -1,5 +1,6 @@
 //! The tests of the native heap. Nearly all watch or change the whole process, so each has its own.
 
+mod aside;
 mod control;
 mod errno;
 mod exhaustion;

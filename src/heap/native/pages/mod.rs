@@ -4,7 +4,7 @@
 //! the bytes runs under the first: the pages concerned are taken out of the free spans, where nobody else can reach them.
 
 mod books;
-#[cfg(any(test, fuzzing))]
+#[cfg(any(test, feature = "_fuzz"))]
 mod check;
 mod crowding;
 mod decay;
@@ -184,6 +184,11 @@ impl<O: Os> PageHeap<O> {
             mapped_bytes: books.mapped,
             peak_bytes: books.peak_used.max(books.used),
         }
+    }
+
+    pub fn reset_peak(&self) {
+        let mut books = self.books();
+        books.peak_used = books.used;
     }
 
     pub fn settings(&self) -> Settings {

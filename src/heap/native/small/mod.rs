@@ -69,7 +69,7 @@ impl<O: Os> SmallBlocks<'_, O> {
                 visit(span.map_or(Extent::new(block, class.size()), |span| span.extent()));
             }
         }
-        #[cfg(any(test, fuzzing))]
+        #[cfg(any(test, feature = "_fuzz"))]
         {
             let capacity: usize =
                 Class::with_spans().map(|class| cache.bin(class).capacity() * class.size()).sum();

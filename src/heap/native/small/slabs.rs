@@ -198,7 +198,7 @@ impl Slabs {
     }
 
     /// Checks the pools against the slabs that the page heap knows.
-    #[cfg(any(test, fuzzing))]
+    #[cfg(any(test, feature = "_fuzz"))]
     pub fn check(&self, slabs: &[Span]) {
         use crate::heap::native::pages::Vacancies;
         let mut listed = 0;

@@ -1,0 +1,58 @@
+//! Which tool is watching this process's `malloc`. Finding out takes no lock and does not allocate, as `dlsym` would.
+
+use super::Linux;
+use crate::os::Os;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Tool {
+    /// It must know each block's bounds to the byte.
+    Checker,
+    Profiler,
+}
+
+/// The address of a symbol, or zero if nothing in the process defines it. None on processors where we cannot ask.
+macro_rules! weak_address {
+    ($name:literal) => {{
+        #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+        let address: Option<usize> = None;
+        #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+        // SAFETY: it reads the symbol's entry in the global offset table.
+        let address = unsafe {
+            let address: usize;
+            std::arch::asm!(
+                concat!(".weak ", $name),
+                #[cfg(target_arch = "x86_64")]
+                concat!("mov {0}, qword ptr [rip + ", $name, "@GOTPCREL]"),
+                #[cfg(target_arch = "aarch64")]
+                concat!("adrp {0}, :got:", $name, "\nldr {0}, [{0}, :got_lo12:", $name, "]"),
+                out(reg) address,
+                options(pure, nomem, nostack, preserves_flags),
+            );
+            Some(address)
+        };
+        address
+    }};
+}
+
+pub(crate) fn find() -> Option<Tool> {
+    // Every sanitizer that replaces `malloc` has this, also when it came with a host that loaded us.
+    if cfg!(sanitized) || weak_address!("__sanitizer_get_allocated_size") > Some(0) || valgrind_has_malloc() {
+        return Some(Tool::Checker);
+    }
+    (weak_address!("heaptrack_malloc") > Some(0)).then_some(Tool::Profiler)
+}
+
+/// Whether this copy of the heap is in the library that is C's `malloc`, which has no system allocator to turn to.
+/// That library alone defines the symbol, and does not export it.
+pub(crate) fn is_this_malloc() -> bool {
+    weak_address!("tensorheap_is_this_malloc").map_or(cfg!(feature = "static-tls"), |address| address != 0)
+}
+
+/// Those of its tools that replace `malloc`, such as memcheck and massif, preload a library beside its core's. Callgrind
+/// and cachegrind do not, and should measure the real heap.
+fn valgrind_has_malloc() -> bool {
+    let is_a_tools = |name: &[u8]| name.starts_with(b"vgpreload_") && !name.starts_with(b"vgpreload_core");
+    let mut is_found = false;
+    Linux.variable(c"LD_PRELOAD", |paths| is_found = paths.split(|&byte| byte == b'/').any(is_a_tools));
+    is_found
+}
