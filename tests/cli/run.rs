@@ -110,6 +110,14 @@ fn the_limit_holds_and_stats_come_once_even_if_standard_error_is_closed() {
 }
 
 #[test]
+fn stats_need_no_spare_descriptor_and_leave_none_in_a_forked_child() {
+    let home = home();
+    assert!(refusal(home.path(), "ulimit -n 64; run --stats true").1.starts_with("tensorheap: peak"));
+    let has_copy = "test -e /proc/self/fd/200";
+    assert_eq!(refusal(home.path(), &format!("run --stats sh -c '{has_copy} && ! ({has_copy}); exit'")).0, 0);
+}
+
+#[test]
 fn a_program_that_would_not_get_the_heap_is_refused_with_the_reason() {
     let home = home();
     // Without its request for a loader, an executable is a static one.

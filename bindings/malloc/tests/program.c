@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <link.h>
 #include <malloc.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -189,6 +190,8 @@ static void threads_that_only_free_leave_nothing(void) {
 
 /* It has more libraries with thread-local storage than glibc's first list holds. */
 static void the_heap_grows_inside_dlopen(void) {
+    /* As a crash reporter does. The linker then moves the loader's variable into the program. */
+    assert(_r_debug.r_version);
     for (int kibibytes = 13000, status; kibibytes < 17000; kibibytes += 50) {
         if (fork() == 0) {
             while (kibibytes--) malloc(1024);
@@ -213,6 +216,25 @@ static void twice(size_t size) {
     void *block = malloc(size);
     free(block);
     free(block);
+}
+
+static void *stock_up_and_sleep(void *unused) {
+    void *blocks[400];
+    for (int round = 0; round < 20; round++)
+        for (size_t size = 1024; size <= 2048; size += 256) {
+            for (int i = 0; i < 400; i++) blocks[i] = malloc(size);
+            for (int i = 0; i < 400; i++) free(blocks[i]);
+        }
+    void *first = malloc(40), *second = malloc(40), *survivor = malloc(40);
+    free(first), free(second), free(first);
+    pause();
+}
+
+/* That thread has file descriptors of its own. */
+static void stops_at_a_double_free_that_our_thread_finds(void) {
+    memset(malloc(64 * MIB), 1, 64 * MIB);
+    for (pthread_t i = 0, thread; i < 4; i++) pthread_create(&thread, NULL, stock_up_and_sleep, NULL);
+    sleep(30);
 }
 
 static void stops_at_a_small_block_freed_twice(void) { twice(40); }
@@ -243,6 +265,7 @@ int main(int count, char **arguments) {
         TEST(threads_that_only_free_leave_nothing),
         TEST(the_heap_grows_inside_dlopen),
         TEST(the_heap_grows_under_the_lock_of_default_attributes),
+        TEST(stops_at_a_double_free_that_our_thread_finds),
         TEST(stops_at_a_small_block_freed_twice),
         TEST(stops_at_scratch_freed_twice),
         TEST(stops_at_a_large_block_freed_twice),

@@ -34,19 +34,31 @@ pub fn with_cache<T>(is_allocating: bool, work: impl FnOnce(Option<Owner>) -> T)
     outcome
 }
 
+/// Runs `work`, whose allocations must not start the background thread.
+#[cold]
+#[inline(never)]
+pub fn cautiously<T>(work: impl FnOnce() -> T) -> T {
+    let before = local::with(|local| local.must_not_spawn.replace(true));
+    let outcome = work();
+    local::with(|local| local.must_not_spawn.set(before));
+    outcome
+}
+
 #[cold]
 fn start(is_allocating: bool) -> Option<Owner> {
+    // It may call `calloc`, here perhaps from a `free` that glibc makes under the lock of `pthread_create`.
+    let watch_exit = || cautiously(|| THREAD_EXIT.watch_this_thread());
     local::with(|local| {
-        // First, since watching for the exit may call `calloc`.
+        // First, for that `calloc`.
         if local.has_started.replace(true) {
             return None;
         }
         let frees = local.frees.replace(local.frees.get() + 1);
         if is_allocating || frees == FREES_BEFORE_CACHING {
-            local.cache.set(THREAD_EXIT.watch_this_thread().then(|| HEAP.small().join()).flatten());
+            local.cache.set(watch_exit().then(|| HEAP.small().join()).flatten());
         } else {
             // So that those few cannot make up the number.
-            _ = frees == FREES_BEFORE_CACHING / 2 && THREAD_EXIT.watch_this_thread();
+            _ = frees == FREES_BEFORE_CACHING / 2 && watch_exit();
             local.has_started.set(false);
         }
         local.cache.get()

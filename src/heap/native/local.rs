@@ -13,8 +13,8 @@ pub struct Local {
     pub frees: Cell<u8>,
     /// Whether it has been given a cache. Without one it then stays so, as its exit has run or cannot be watched for.
     pub has_started: Cell<bool>,
-    /// Whether the loader is its caller, whose lists `pthread_create` could find half changed.
-    pub serves_loader: Cell<bool>,
+    /// Whether `pthread_create` could now hang, or find the loader's lists half changed.
+    pub must_not_spawn: Cell<bool>,
 }
 
 #[cfg(not(all(feature = "static-tls", any(target_arch = "x86_64", target_arch = "aarch64"))))]

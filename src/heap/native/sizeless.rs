@@ -4,9 +4,8 @@ use std::alloc::Layout;
 
 pub use super::global::reallocate;
 use super::global::{self, HEAP};
-pub use super::life::watch_forks;
 use super::life::{self, with_cache};
-use super::local;
+pub use super::life::{cautiously, watch_forks};
 use super::misuse::{self, UNCACHED};
 use super::small::Class;
 use crate::os::{Addr, PAGE};
@@ -20,16 +19,6 @@ fn class_at(address: *mut u8) -> Option<Class> {
 /// Whether the address is in one of the heap's slabs.
 pub fn is_in_slab(address: *mut u8) -> bool {
     class_at(address).is_some()
-}
-
-/// Makes an allocation that the dynamic loader has asked for.
-#[cold]
-#[inline(never)]
-pub fn for_loader<T>(allocate: impl FnOnce() -> T) -> T {
-    let before = local::with(|local| local.serves_loader.replace(true));
-    let outcome = allocate();
-    local::with(|local| local.serves_loader.set(before));
-    outcome
 }
 
 /// A layout that fits the block. It ends the process if that is seen not to be a live one.

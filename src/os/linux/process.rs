@@ -73,7 +73,7 @@ pub(crate) fn warn(parts: &[&[u8]]) {
         len += 1;
     }
     // SAFETY: `len` is within the line.
-    unsafe { libc::syscall(libc::SYS_write, libc::STDERR_FILENO, line.as_ptr(), len) };
+    unsafe { libc::syscall(libc::SYS_write, super::thread::standard_error(), line.as_ptr(), len) };
 }
 
 /// Ends the process, because going on would corrupt memory.

@@ -32,6 +32,23 @@ pub(super) fn may_open_files() -> bool {
     !SHARES_FILES.load(Relaxed) || SPAWNED.load(Relaxed) != id()
 }
 
+/// For last words. Our thread has no standard error, so there it borrows that of the program.
+pub(super) fn standard_error() -> c_long {
+    if SHARES_FILES.load(Relaxed) || SPAWNED.load(Relaxed) != id() {
+        return libc::STDERR_FILENO.into();
+    }
+    let flags = libc::O_WRONLY | libc::O_APPEND | libc::O_NOCTTY | libc::O_NONBLOCK;
+    // SAFETY: the only pointer is a path that ends in a zero.
+    unsafe {
+        let process = libc::syscall(libc::SYS_pidfd_open, libc::getpid(), 0);
+        match libc::syscall(libc::SYS_pidfd_getfd, process, libc::STDERR_FILENO, 0) {
+            // Containers forbid it. Opened anew, a file has an offset of its own, and a socket fails.
+            ..0 => libc::syscall(libc::SYS_openat, libc::AT_FDCWD, c"/proc/self/fd/2".as_ptr(), flags),
+            copy => copy,
+        }
+    }
+}
+
 pub(super) fn spawn(work: fn()) -> bool {
     extern "C" fn start(work: *mut c_void) -> *mut c_void {
         SPAWNED.store(id(), Relaxed);

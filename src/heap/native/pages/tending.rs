@@ -96,7 +96,7 @@ impl<O: Os> PageHeap<O> {
     /// Starts the background thread if the heap has grown to need one. The caller must hold no lock, and not be on
     /// the way of a `free`: glibc calls that under a lock which `pthread_create` takes.
     pub fn hire_keeper(&self) {
-        if self.bell.is_attended() || local::with(|local| local.serves_loader.get()) {
+        if self.bell.is_attended() || local::with(|local| local.must_not_spawn.get()) {
             return;
         }
         let mut books = self.books();
