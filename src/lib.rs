@@ -18,6 +18,7 @@
 //! | `device` | a stream-ordered caching allocator | `tensor`; `cuda` |
 //! | `policy` | a pool, a checkpointer, lazy values, an aggregator and a dataset cache | `policy`, the default |
 //! | `trace` | recording and replaying allocations, and estimating a step's memory | `trace` |
+//! | `testing` | exact counts and failing allocations, for tests and fuzz targets | `testing` |
 //!
 //! # Names
 //!
@@ -41,6 +42,8 @@
 
 mod error;
 mod heap;
+#[cfg(any(feature = "testing", feature = "trace"))]
+mod observer;
 #[cfg(native)]
 mod os;
 #[cfg(any(feature = "arena", native))]
@@ -75,6 +78,8 @@ pub use heap::fuzz_heap;
 #[cfg(native)]
 #[doc(hidden)]
 pub use heap::sizeless;
+#[cfg(feature = "testing")]
+pub use heap::testing;
 pub use heap::{Settings, Stats, TensorHeap, configure, reset_peak, settings, stats, trim};
 
 /// Runs the manual's examples as tests.
