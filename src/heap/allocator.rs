@@ -3,7 +3,11 @@
 use std::alloc::{GlobalAlloc, Layout};
 use std::ptr::{self, NonNull};
 
+#[cfg(feature = "testing")]
+use super::testing::Scopes;
 use super::{TensorHeap, backend, layouts};
+#[cfg(feature = "testing")]
+use crate::observer::Observer;
 
 // SAFETY: the backend returns null or an aligned block that is nobody else's, and never unwinds.
 unsafe impl GlobalAlloc for TensorHeap {
@@ -57,13 +61,21 @@ fn with_len(len: usize, block: *mut u8) -> Option<Block> {
     NonNull::new(ptr::slice_from_raw_parts_mut(block, len))
 }
 
+/// Tensors come straight here, and so would pass a test's global allocator by.
+#[inline(always)]
+fn observed(_bytes: usize, allocate: impl FnOnce() -> Option<Block>) -> Option<Block> {
+    #[cfg(feature = "testing")]
+    let allocate = || Scopes.allocation(_bytes, allocate);
+    allocate()
+}
+
 #[inline]
 fn allocate(layout: Layout) -> Option<Block> {
     if layout.size() == 0 {
         return with_len(0, ptr::without_provenance_mut(layout.align()));
     }
     // SAFETY: the layout is not empty.
-    with_len(usable_size(layout), unsafe { TensorHeap.alloc(layout) })
+    observed(layout.size(), || with_len(usable_size(layout), unsafe { TensorHeap.alloc(layout) }))
 }
 
 #[inline]
@@ -74,7 +86,7 @@ fn allocate_zeroed(layout: Layout) -> Option<Block> {
     // The surplus must be zero too.
     let whole = Layout::from_size_align(usable_size(layout), layout.align()).ok()?;
     // SAFETY: the layout is not empty.
-    with_len(whole.size(), unsafe { TensorHeap.alloc_zeroed(whole) })
+    observed(layout.size(), || with_len(whole.size(), unsafe { TensorHeap.alloc_zeroed(whole) }))
 }
 
 /// # Safety
@@ -83,6 +95,8 @@ fn allocate_zeroed(layout: Layout) -> Option<Block> {
 #[inline]
 unsafe fn deallocate(block: NonNull<u8>, layout: Layout) {
     if layout.size() != 0 {
+        #[cfg(feature = "testing")]
+        Scopes.freeing(block, layout.size());
         // SAFETY: the caller's contract; it is not one of the empty blocks, which we make up.
         unsafe { TensorHeap.dealloc(block.as_ptr(), layout) };
     }
@@ -98,7 +112,10 @@ unsafe fn resize(block: NonNull<u8>, old: Layout, new: Layout) -> Option<Block> 
         return allocate(new).inspect(|_| unsafe { deallocate(block, old) });
     }
     // SAFETY: the caller's contract.
-    with_len(usable_size(new), unsafe { reallocate(block.as_ptr(), old, new) })
+    let resize = || with_len(usable_size(new), unsafe { reallocate(block.as_ptr(), old, new) });
+    #[cfg(feature = "testing")]
+    let resize = || Scopes.resizing(block, [old.size(), new.size()], resize);
+    resize()
 }
 
 /// # Safety

@@ -6,6 +6,8 @@ mod layouts;
 #[cfg(native)]
 mod native;
 mod system;
+#[cfg(feature = "testing")]
+pub mod testing;
 
 #[cfg(native)]
 use native as backend;

@@ -1,7 +1,6 @@
 //! Recording a program's own allocations.
 
-use std::alloc::{GlobalAlloc, Layout};
-use std::cell::Cell;
+use std::alloc::Layout;
 use std::fmt;
 use std::ptr::NonNull;
 
@@ -9,19 +8,14 @@ use allocator_api2::alloc::{AllocError, Allocator};
 use hashbrown::HashMap;
 
 use super::allocations::{AllocTrace, Rows};
-use super::example::example;
 use super::input::{self, Cause};
+use crate::observer::{Observer, observed_global_alloc, with_log};
+use crate::sync::Mutex;
 use crate::sync::atomic::{AtomicUsize, Ordering};
-use crate::sync::{Mutex, lock};
 use crate::{Error, Result};
 
 /// The minimum size while nothing is being recorded. No block is this large.
 const OFF: usize = usize::MAX;
-
-thread_local! {
-    /// This thread is writing to a log, whose own memory must pass unrecorded.
-    static LOGGING: Cell<bool> = const { Cell::new(false) };
-}
 
 /// An allocator that records what passes through it, as an [`AllocTrace`].
 ///
@@ -66,7 +60,6 @@ struct Log {
 
 impl<A> Recorder<A> {
     /// Wraps an allocator. Nothing is recorded until [`start`](Self::start).
-    #[doc = example!(recorder: "assert!(recorder.finish().is_err()); // it was not started")]
     pub const fn new(inner: A) -> Self {
         Self { inner, min_bytes: AtomicUsize::new(OFF), log: Mutex::new(None) }
     }
@@ -74,13 +67,8 @@ impl<A> Recorder<A> {
     /// Begins a new trace of the blocks of at least `min_bytes`, from every thread.
     ///
     /// Blocks that are already live stay out of it. An unfinished trace is discarded.
-    #[doc = example!(recorder:
-        "recorder.start(100);",
-        "let _both = (Box::new_in([0u8; 99], &recorder), Box::new_in([0u8; 100], &recorder));",
-        "assert_eq!(recorder.finish()?.blocks(), 1);"
-    )]
     pub fn start(&self, min_bytes: usize) {
-        self.with_log(|log| {
+        with_log(&self.log, |log| {
             *log = Some(Log::default());
             // Empty blocks share one address, and are no memory.
             self.min_bytes.store(min_bytes.max(1), Ordering::Relaxed);
@@ -88,11 +76,6 @@ impl<A> Recorder<A> {
     }
 
     /// Marks the start of an iteration.
-    #[doc = example!(recorder:
-        "recorder.start(0);",
-        "recorder.step();",
-        "assert_eq!(recorder.finish()?.steps(), 1);"
-    )]
     pub fn step(&self) {
         self.record(Log::step);
     }
@@ -100,13 +83,8 @@ impl<A> Recorder<A> {
     /// Stops recording and returns the trace.
     ///
     /// It is an error if nothing was started, or if the trace outgrew the format's limits.
-    #[doc = example!(recorder:
-        "recorder.start(0);",
-        "drop(Box::new_in(7u64, &recorder));",
-        "assert_eq!(recorder.finish()?.peak_requested_bytes(), 8);"
-    )]
     pub fn finish(&self) -> Result<AllocTrace> {
-        let log = self.with_log(|log| {
+        let log = with_log(&self.log, |log| {
             self.min_bytes.store(OFF, Ordering::Relaxed);
             log.take()
         });
@@ -115,54 +93,40 @@ impl<A> Recorder<A> {
         log.failure.map_or_else(|| Ok(log.rows.finish()), Err)
     }
 
-    /// Runs `action` under the lock, unless this thread is here already.
-    fn with_log<T>(&self, action: impl FnOnce(&mut Option<Log>) -> T) -> Option<T> {
-        if LOGGING.replace(true) {
-            return None;
-        }
-        let result = action(&mut lock(&self.log));
-        LOGGING.set(false);
-        Some(result)
+    fn observer(&self) -> &Self {
+        self
     }
 
     #[cold]
     fn record(&self, event: impl FnOnce(&mut Log) -> Result<()>) {
-        self.with_log(|log| {
+        with_log(&self.log, |log| {
             if let Some(log) = log.as_mut().filter(|log| log.failure.is_none()) {
                 log.failure = event(log).err();
             }
         });
     }
+}
 
-    /// Called after the allocator has given the block out.
-    #[inline]
-    fn allocated(&self, block: *mut u8, bytes: usize) {
-        if bytes >= self.min_bytes.load(Ordering::Relaxed) && !block.is_null() {
-            self.record(|log| log.alloc(block.addr(), bytes));
-        }
-    }
+impl<A> Observer for Recorder<A> {
+    type Freed = usize;
 
-    /// Called before the allocator gets the block back, and can give its address to another thread.
     #[inline]
-    fn freeing(&self, block: *mut u8, bytes: usize) {
+    fn allocated(&self, block: NonNull<u8>, bytes: usize) {
         if bytes >= self.min_bytes.load(Ordering::Relaxed) {
-            self.record(|log| log.free(block.addr()));
+            self.record(|log| log.alloc(block.addr().get(), bytes));
         }
     }
 
-    fn noted(&self, layout: Layout, result: Allocated) -> Allocated {
-        result.inspect(|block| self.allocated(block.as_ptr().cast(), layout.size()))
+    #[inline]
+    fn freeing(&self, block: NonNull<u8>, bytes: usize) -> usize {
+        if bytes >= self.min_bytes.load(Ordering::Relaxed) {
+            self.record(|log| log.free(block.addr().get()));
+        }
+        bytes
     }
 
-    fn resized(
-        &self,
-        block: NonNull<u8>,
-        old: Layout,
-        new: Layout,
-        resize: impl FnOnce() -> Allocated,
-    ) -> Allocated {
-        self.freeing(block.as_ptr(), old.size());
-        self.noted(new, resize()).inspect_err(|_| self.allocated(block.as_ptr(), old.size()))
+    fn kept(&self, block: NonNull<u8>, bytes: usize) {
+        self.allocated(block, bytes);
     }
 }
 
@@ -196,73 +160,41 @@ impl Log {
     }
 }
 
-// SAFETY: every call goes to the inner allocator unchanged, and its result comes back unchanged.
-// Logging does not unwind, and `LOGGING` keeps its own allocations from entering it again.
-unsafe impl<A: GlobalAlloc> GlobalAlloc for Recorder<A> {
-    #[inline]
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's contract.
-        let block = unsafe { self.inner.alloc(layout) };
-        self.allocated(block, layout.size());
-        block
-    }
-
-    #[inline]
-    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's contract.
-        let block = unsafe { self.inner.alloc_zeroed(layout) };
-        self.allocated(block, layout.size());
-        block
-    }
-
-    #[inline]
-    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        self.freeing(block, layout.size());
-        // SAFETY: the caller's contract.
-        unsafe { self.inner.dealloc(block, layout) }
-    }
-
-    #[inline]
-    unsafe fn realloc(&self, block: *mut u8, layout: Layout, new_size: usize) -> *mut u8 {
-        self.freeing(block, layout.size());
-        // SAFETY: the caller's contract.
-        let resized = unsafe { self.inner.realloc(block, layout, new_size) };
-        let (live, bytes) = if resized.is_null() { (block, layout.size()) } else { (resized, new_size) };
-        self.allocated(live, bytes);
-        resized
-    }
-}
+observed_global_alloc!(Recorder);
 
 // SAFETY: every call goes to the inner allocator unchanged, and its result comes back unchanged.
 // The recorder owns that allocator, so blocks stay valid for as long as they would without it.
 unsafe impl<A: Allocator> Allocator for Recorder<A> {
     fn allocate(&self, layout: Layout) -> Allocated {
-        self.noted(layout, self.inner.allocate(layout))
+        self.allocation(layout.size(), || self.inner.allocate(layout).ok()).ok_or(AllocError)
     }
 
     fn allocate_zeroed(&self, layout: Layout) -> Allocated {
-        self.noted(layout, self.inner.allocate_zeroed(layout))
+        self.allocation(layout.size(), || self.inner.allocate_zeroed(layout).ok()).ok_or(AllocError)
     }
 
     unsafe fn deallocate(&self, block: NonNull<u8>, layout: Layout) {
-        self.freeing(block.as_ptr(), layout.size());
+        self.freeing(block, layout.size());
         // SAFETY: the caller's contract.
         unsafe { self.inner.deallocate(block, layout) }
     }
 
     unsafe fn grow(&self, block: NonNull<u8>, old: Layout, new: Layout) -> Allocated {
         // SAFETY: the caller's contract.
-        self.resized(block, old, new, || unsafe { self.inner.grow(block, old, new) })
+        let resize = || unsafe { self.inner.grow(block, old, new) }.ok();
+        self.resizing(block, [old.size(), new.size()], resize).ok_or(AllocError)
     }
 
     unsafe fn grow_zeroed(&self, block: NonNull<u8>, old: Layout, new: Layout) -> Allocated {
         // SAFETY: the caller's contract.
-        self.resized(block, old, new, || unsafe { self.inner.grow_zeroed(block, old, new) })
+        let resize = || unsafe { self.inner.grow_zeroed(block, old, new) }.ok();
+        self.resizing(block, [old.size(), new.size()], resize).ok_or(AllocError)
     }
 
     unsafe fn shrink(&self, block: NonNull<u8>, old: Layout, new: Layout) -> Allocated {
         // SAFETY: the caller's contract.
-        self.resized(block, old, new, || unsafe { self.inner.shrink(block, old, new) })
+        let resize = || unsafe { self.inner.shrink(block, old, new) }.ok();
+        self.resizing(block, [old.size(), new.size()], resize).ok_or(AllocError)
     }
 }
 

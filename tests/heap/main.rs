@@ -15,5 +15,12 @@ mod stress;
 #[global_allocator]
 static HEAP: tensorheap::TensorHeap = tensorheap::TensorHeap;
 
+#[cfg(feature = "testing")]
+#[test]
+#[should_panic = "needs a `Meter` as the global allocator"]
+fn measuring_without_a_meter_is_no_silent_zero() {
+    tensorheap::testing::measure(|| ());
+}
+
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
