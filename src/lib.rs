@@ -60,6 +60,9 @@ pub mod arena;
 pub mod device;
 #[cfg(feature = "policy")]
 pub mod policy;
+#[cfg(all(feature = "profile", native))]
+#[doc(hidden)]
+pub mod profile;
 #[cfg(feature = "tensor")]
 pub mod tensor;
 #[cfg(feature = "trace")]
