@@ -32,7 +32,7 @@ fn define(name: &str, holds: bool) {
 }
 
 fn build_library() -> io::Result<()> {
-    ["src/heap", "src/os", "src/size.rs", SOURCES]
+    ["src/heap", "src/os", "src/poison.rs", "src/size.rs", SOURCES]
         .iter()
         .for_each(|path| println!("cargo::rerun-if-changed={path}"));
     let (root, out) = (PathBuf::from(variable("CARGO_MANIFEST_DIR")), PathBuf::from(variable("OUT_DIR")));
@@ -79,7 +79,7 @@ fn manifest(root: &Path) -> String {
         lib = {{ path = {source:?}, crate-type = ["cdylib"] }}
         profile.release = {{ lto = true, panic = "abort", codegen-units = 1 }}
         dependencies.libc = "0.2"
-        dependencies.tensorheap = {{ path = {root:?}, default-features = false, features = ["static-tls"] }}
+        dependencies.tensorheap = {{ path = {root:?}, default-features = false, features = ["_sampler", "static-tls"] }}
         "#
     )
 }

@@ -13,6 +13,8 @@ pub mod testing;
 use native as backend;
 #[cfg(all(feature = "_fuzz", native))]
 pub use native::model::run as fuzz_heap;
+#[cfg(all(feature = "profile", native))]
+pub(crate) use native::sampler;
 #[cfg(native)]
 pub use native::sizeless;
 #[cfg(not(native))]

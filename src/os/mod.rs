@@ -16,6 +16,8 @@ pub(crate) use addr::{Addr, Extent};
 pub(crate) use bell::Bell;
 use linux::futex;
 pub(crate) use linux::inspect::note_environment;
+#[cfg(feature = "_sampler")]
+pub(crate) use linux::objects;
 pub(crate) use linux::process::{ThreadExit, fatal, on_fork, pin_library, warn};
 pub(crate) use linux::thread::await_exit_of_spawned;
 pub(crate) use linux::{Linux, sanitizer, tools};

@@ -41,6 +41,9 @@ fn identity(descriptor: c_int) -> Option<Identity> {
 }
 
 extern "C" fn on_load() {
+    if tensorheap::sizeless::has_checker() && crate::control::is_active() {
+        _ = writeln!(io::stderr(), "tensorheap: the heap hides this program's blocks from its sanitizer");
+    }
     if is_named_in(c"TENSORHEAP_RUN") && !crate::control::is_active() {
         _ = writeln!(
             io::stderr(),

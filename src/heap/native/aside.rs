@@ -5,7 +5,7 @@
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::environment;
+use super::{environment, sampler};
 use crate::heap::system;
 use crate::os::tools::{self, Tool};
 use crate::os::{self, Linux, sanitizer};
@@ -21,6 +21,7 @@ fn choose() -> bool {
     // As `malloc`, the heap is at work before its library has been initialised.
     os::note_environment();
     if tools::is_this_malloc() {
+        sampler::start_for_command();
         return false;
     }
     let found = tools::find();

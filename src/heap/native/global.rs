@@ -9,7 +9,7 @@ use super::keeper::Call;
 use super::life::{self, with_cache};
 use super::misuse::UNCACHED;
 use super::small::{Class, Miss, Owner};
-use super::{Contents, aside};
+use super::{Contents, aside, sampler};
 use crate::heap::{Settings, Stats, system};
 use crate::os::{self, Addr, Linux, Os};
 
@@ -18,7 +18,7 @@ pub(super) static HEAP: Heap<Linux> = Heap::new(Linux, || HEAP.keep());
 /// The class and the cache, if both exist.
 #[inline(always)]
 fn fast_path(layout: Layout) -> Option<(Class, Owner)> {
-    Some((Class::of(layout).filter(|_| !UNCACHED)?, life::cache()?))
+    Some((Class::of(layout).filter(|_| !UNCACHED)?, life::fast_cache()?))
 }
 
 #[inline(always)]
@@ -174,8 +174,10 @@ extern "C" fn allocate_slowly(layout: Layout, zeroed: bool) -> *mut u8 {
     if aside::is_chosen() {
         return if zeroed { system::allocate_zeroed(layout) } else { system::allocate(layout) };
     }
-    with_cache(true, |cache| HEAP.allocate(cache, layout, contents(zeroed)))
-        .map_or(ptr::null_mut(), Addr::as_ptr)
+    let block = with_cache(true, |cache| HEAP.allocate(cache, layout, contents(zeroed)));
+    let block = block.map_or(ptr::null_mut(), Addr::as_ptr);
+    sampler::allocated(block, layout.size());
+    block
 }
 
 #[cold]
@@ -186,6 +188,7 @@ unsafe extern "C" fn free_slowly(block: *mut u8, layout: Layout) {
         // SAFETY: as `free`.
         return unsafe { system::free(block, layout) };
     }
+    sampler::freeing(block);
     // SAFETY: as `free`.
     with_cache(false, |cache| unsafe { HEAP.free(cache, Addr::of(block), layout) });
 }
@@ -197,7 +200,10 @@ unsafe extern "C" fn reallocate_slowly(block: *mut u8, old: Layout, new: Layout)
         // SAFETY: as `reallocate`.
         return unsafe { system::reallocate(block, old, new) };
     }
+    sampler::freeing(block);
     // SAFETY: as `reallocate`.
-    let block = with_cache(true, |cache| unsafe { HEAP.reallocate(cache, Addr::of(block), old, new) });
-    block.map_or(ptr::null_mut(), Addr::as_ptr)
+    let moved = with_cache(true, |cache| unsafe { HEAP.reallocate(cache, Addr::of(block), old, new) });
+    let (live, layout) = moved.map_or((block, old), |moved| (moved.as_ptr(), new));
+    sampler::allocated(live, layout.size());
+    moved.map_or(ptr::null_mut(), Addr::as_ptr)
 }

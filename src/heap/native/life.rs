@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::global::{self, HEAP};
 use super::small::Owner;
-use super::{aside, local};
+use super::{aside, local, sampler};
 use crate::os::{self, ThreadExit};
 
 /// A thread that only frees gets a cache after this many calls. The C library frees a few blocks after a thread's
@@ -19,7 +19,12 @@ const IN_CHILD: u32 = u32::MAX;
 static THREAD_EXIT: ThreadExit = ThreadExit::new(on_thread_exit);
 
 #[inline(always)]
-pub fn cache() -> Option<Owner> {
+pub fn fast_cache() -> Option<Owner> {
+    local::with(|local| local.fast_cache.get())
+}
+
+#[inline(always)]
+fn cache() -> Option<Owner> {
     local::with(|local| local.cache.get())
 }
 
@@ -56,6 +61,7 @@ fn start(is_allocating: bool) -> Option<Owner> {
         let frees = local.frees.replace(local.frees.get() + 1);
         if is_allocating || frees == FREES_BEFORE_CACHING {
             local.cache.set(watch_exit().then(|| HEAP.small().join()).flatten());
+            local.fast_cache.set(local.cache.get().filter(|_| !sampler::is_on()));
         } else {
             // So that those few cannot make up the number.
             _ = frees == FREES_BEFORE_CACHING / 2 && watch_exit();
@@ -66,7 +72,7 @@ fn start(is_allocating: bool) -> Option<Owner> {
 }
 
 extern "C" fn on_thread_exit(_: *mut c_void) {
-    local::with(|local| local.has_started.set(true));
+    local::with(|local| (local.has_started.set(true), local.fast_cache.set(None)));
     if let Some(owner) = local::with(|local| local.cache.take()) {
         // SAFETY: the thread has just given it up.
         unsafe { HEAP.small().leave(owner) };

@@ -7,6 +7,11 @@ use super::small::Owner;
 /// It starts as zeros, and has no destructor, so it stays usable to the thread's very end.
 pub struct Local {
     pub cache: Cell<Option<Owner>>,
+    /// The same for the fast paths, which find none while blocks are sampled.
+    pub fast_cache: Cell<Option<Owner>>,
+    /// The state of the sampler's random numbers.
+    #[cfg(feature = "_sampler")]
+    pub dice: Cell<u64>,
     /// While this thread holds the heap's locks for a `fork`, the process in which it took them. Otherwise zero.
     pub forking_in: Cell<u32>,
     /// How many calls it has made without allocating.

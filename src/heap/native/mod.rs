@@ -14,10 +14,22 @@ mod misuse;
 #[cfg(any(test, feature = "_fuzz"))]
 pub mod model;
 mod pages;
+#[cfg(feature = "_sampler")]
+pub mod sampler;
 pub mod sizeless;
 mod small;
 #[cfg(test)]
 mod tests;
+
+#[cfg(not(feature = "_sampler"))]
+mod sampler {
+    pub fn start_for_command() {}
+    pub fn is_on() -> bool {
+        false
+    }
+    pub fn allocated(_: *mut u8, _: usize) {}
+    pub fn freeing(_: *mut u8) {}
+}
 
 pub use global::{
     allocate, allocate_zeroed, configure, free, reallocate, reset_peak, settings, stats, trim, usable_size,

@@ -7,7 +7,9 @@ use super::global::{self, HEAP};
 use super::life::{self, with_cache};
 pub use super::life::{cautiously, watch_forks};
 use super::misuse::{self, UNCACHED};
+use super::sampler;
 use super::small::Class;
+use crate::os::tools::{self, Tool};
 use crate::os::{Addr, PAGE};
 
 /// The class of the slab that the address is in, if any.
@@ -19,6 +21,11 @@ fn class_at(address: *mut u8) -> Option<Class> {
 /// Whether the address is in one of the heap's slabs.
 pub fn is_in_slab(address: *mut u8) -> bool {
     class_at(address).is_some()
+}
+
+/// Whether a sanitizer or the like is there to check `malloc`'s blocks.
+pub fn has_checker() -> bool {
+    tools::find() == Some(Tool::Checker)
 }
 
 /// A layout that fits the block. It ends the process if that is seen not to be a live one.
@@ -51,7 +58,8 @@ pub unsafe fn free(block: *mut u8) {
             return;
         }
         let Some(class) = class_at(block) else { return free_slowly(block) };
-        let Some(owner) = life::cache().filter(|owner| !UNCACHED && !owner.may_be_freed_last(class, addr))
+        let Some(owner) =
+            life::fast_cache().filter(|owner| !UNCACHED && !owner.may_be_freed_last(class, addr))
         else {
             return free_slowly(block);
         };
@@ -63,6 +71,7 @@ pub unsafe fn free(block: *mut u8) {
 #[inline(never)]
 unsafe extern "C" fn free_slowly(block: *mut u8) {
     let (addr, class) = (Addr::of(block), class_at(block));
+    sampler::freeing(block);
     with_cache(false, |cache| {
         if cache.zip(class).is_some_and(|(owner, class)| owner.was_freed_last(class, addr)) {
             misuse::double_free();

@@ -5,6 +5,8 @@ pub(super) mod futex;
 pub(crate) mod inspect;
 mod machine;
 mod mappings;
+#[cfg(feature = "_sampler")]
+pub(crate) mod objects;
 pub(super) mod process;
 mod remap;
 pub(crate) mod sanitizer;

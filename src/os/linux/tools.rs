@@ -1,5 +1,7 @@
 //! Which tool is watching this process's `malloc`. Finding out takes no lock and does not allocate, as `dlsym` would.
 
+use std::ffi::CStr;
+
 use super::Linux;
 use crate::os::Os;
 
@@ -33,13 +35,57 @@ macro_rules! weak_address {
         address
     }};
 }
+#[cfg(feature = "_sampler")]
+pub(super) use weak_address;
 
 pub(crate) fn find() -> Option<Tool> {
     // Every sanitizer that replaces `malloc` has this, also when it came with a host that loaded us.
     if cfg!(sanitized) || weak_address!("__sanitizer_get_allocated_size") > Some(0) || valgrind_has_malloc() {
         return Some(Tool::Checker);
     }
-    (weak_address!("heaptrack_malloc") > Some(0)).then_some(Tool::Profiler)
+    let mut is_profiled = weak_address!("heaptrack_malloc") > Some(0);
+    with_profile_path(|_| is_profiled = true);
+    is_profiled.then_some(Tool::Profiler)
+}
+
+/// If `tensorheap run --profile` started this process, shows `visit` where the samples of its `malloc` go.
+pub(crate) fn with_profile_path(visit: impl FnOnce(&CStr)) {
+    // SAFETY: the name ends in a zero, and whoever changes the environment must exclude readers. It is ignored where it
+    // could empty a file that its author may not.
+    let value = unsafe {
+        let value = libc::getenv(c"TENSORHEAP_RUN_PROFILE".as_ptr());
+        (!value.is_null() && libc::getauxval(libc::AT_SECURE) == 0).then(|| CStr::from_ptr(value))
+    };
+    if let Some(value) = value
+        && let Some((process, _)) = value.to_str().ok().and_then(|text| text.split_once(':'))
+        && process.parse() == Ok(std::process::id())
+    {
+        visit(&value[process.len() + 1..]);
+    }
+}
+
+/// Maps a file for good, as `len` zeros that its other users see too.
+#[cfg(feature = "_sampler")]
+pub(crate) fn map_anew(path: &CStr, len: usize) -> Option<crate::os::Addr> {
+    let (_errno, flags) = (super::SavedErrno::new(), libc::O_RDWR | libc::O_TRUNC | libc::O_CLOEXEC);
+    // SAFETY: the path ends in a zero, the descriptor is ours, and nothing that exists is replaced.
+    unsafe {
+        let file @ 0.. = libc::syscall(libc::SYS_openat, libc::AT_FDCWD, path.as_ptr(), flags) as i32 else {
+            return None;
+        };
+        let start = (libc::ftruncate(file, len as _) == 0).then(|| {
+            libc::mmap(
+                std::ptr::null_mut(),
+                len,
+                libc::PROT_READ | libc::PROT_WRITE,
+                libc::MAP_SHARED,
+                file,
+                0,
+            )
+        });
+        libc::syscall(libc::SYS_close, file);
+        start.filter(|&start| start != libc::MAP_FAILED).map(crate::os::Addr::of)
+    }
 }
 
 /// Whether this copy of the heap is in the library that is C's `malloc`, which has no system allocator to turn to.

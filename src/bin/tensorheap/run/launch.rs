@@ -1,13 +1,13 @@
 //! Handing the process over as we got it, but for the environment.
 
 use std::ffi::OsString;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind, Write};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::OnceLock;
 use std::{env, process};
 
-use super::{Failure, Options, library, program};
+use super::{Failure, Options, library, profile, program};
 
 /// What Rust's runtime changes before `main`.
 struct Inherited {
@@ -46,9 +46,16 @@ pub fn run(options: &Options) -> Failure {
 }
 
 fn prepare(options: &Options) -> Result<Command, String> {
-    program::check(&options.command[0])?;
+    let is_sanitized = program::check(&options.command[0])? == program::Malloc::Sanitizers;
     let mut command = Command::new(&options.command[0]);
     command.args(&options.command[1..]);
+    if is_sanitized {
+        if options.limit.is_some() || options.stats || options.profile.is_some() {
+            return Err("this program has a sanitizer, so it cannot have the heap's options".into());
+        }
+        _ = writeln!(io::stderr(), "tensorheap: this program has a sanitizer, so it runs without the heap");
+        return Ok(as_inherited(command));
+    }
     if !library::is_preloaded()? {
         let mut preload = OsString::from(library::find()?);
         if let Some(others) = env::var_os("LD_PRELOAD").filter(|others| !others.is_empty()) {
@@ -56,10 +63,18 @@ fn prepare(options: &Options) -> Result<Command, String> {
         }
         command.env("LD_PRELOAD", preload);
     }
+    if let Some(path) = &options.profile {
+        profile::supervise(&mut command, path)
+            .map_err(|error| format!("cannot write a profile to {}: {error}", path.display()))?;
+    }
     // The library knows the command from its children by its process, which is ours.
     let id = process::id().to_string();
     command.env("TENSORHEAP_RUN", &id).envs(options.stats.then_some(("TENSORHEAP_RUN_STATS", &id)));
     command.envs(options.limit.map(|limit| ("TENSORHEAP_LIMIT", limit.0.to_string())));
+    Ok(as_inherited(command))
+}
+
+fn as_inherited(mut command: Command) -> Command {
     // SAFETY: `exec` does not fork, and the descriptors are ones that the runtime opened on `/dev/null`.
     unsafe {
         command.pre_exec(|| {
@@ -73,5 +88,5 @@ fn prepare(options: &Options) -> Result<Command, String> {
             Ok(())
         });
     }
-    Ok(command)
+    command
 }

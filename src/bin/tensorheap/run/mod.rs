@@ -1,13 +1,16 @@
 //! `tensorheap run`: becomes another program, with the heap as its `malloc`.
 
-#[cfg(all(target_os = "linux", target_env = "gnu", target_pointer_width = "64"))]
+#[cfg(all(native, target_env = "gnu"))]
 mod launch;
-#[cfg(all(target_os = "linux", target_env = "gnu", target_pointer_width = "64"))]
+#[cfg(all(native, target_env = "gnu"))]
 mod library;
-#[cfg(all(target_os = "linux", target_env = "gnu", target_pointer_width = "64"))]
+#[cfg(all(native, target_env = "gnu"))]
+mod profile;
+#[cfg(all(native, target_env = "gnu"))]
 mod program;
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 
 use clap::Args;
 use tensorheap::trace::Bytes;
@@ -20,6 +23,9 @@ pub struct Options {
     /// End with the peak, live and cached bytes on standard error
     #[arg(long)]
     stats: bool,
+    /// Write who held the memory at the peak and at the end: a flame graph if FILE ends in .svg, and pprof otherwise
+    #[arg(long, value_name = "FILE")]
+    profile: Option<PathBuf>,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -37,10 +43,10 @@ impl From<String> for Failure {
     }
 }
 
-#[cfg(all(target_os = "linux", target_env = "gnu", target_pointer_width = "64"))]
+#[cfg(all(native, target_env = "gnu"))]
 pub use launch::run;
 
-#[cfg(not(all(target_os = "linux", target_env = "gnu", target_pointer_width = "64")))]
+#[cfg(not(all(native, target_env = "gnu")))]
 pub fn run(_: &Options) -> Failure {
     "`tensorheap run` needs 64-bit Linux with glibc".to_owned().into()
 }

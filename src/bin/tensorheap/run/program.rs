@@ -14,12 +14,37 @@ use elf::endian::AnyEndian;
 const FIRST_LINE: u64 = 256;
 const MOST_INTERPRETERS: usize = 8;
 
+/// Whose `malloc` a program should get.
+#[derive(PartialEq)]
+pub enum Malloc {
+    Ours,
+    /// It links a sanitizer's library, which ours would blind or abort.
+    Sanitizers,
+}
+
 /// A program that cannot be found or read passes: starting it will tell.
-pub fn check(name: &OsStr) -> Result<(), String> {
+pub fn check(name: &OsStr) -> Result<Malloc, String> {
     let programs = std::iter::successors(which::which(name).ok(), |script| interpreter_of(script));
-    let Some(program) = programs.take(MOST_INTERPRETERS).last() else { return Ok(()) };
-    obstacle(&program)
-        .map_or(Ok(()), |what| Err(format!("{} {what}, so it cannot use the heap", program.display())))
+    let Some(program) = programs.take(MOST_INTERPRETERS).last() else { return Ok(Malloc::Ours) };
+    match obstacle(&program) {
+        Some(what) => Err(format!("{} {what}, so it cannot use the heap", program.display())),
+        None if links_sanitizer(&program) == Some(true) => Ok(Malloc::Sanitizers),
+        None => Ok(Malloc::Ours),
+    }
+}
+
+fn open(path: &Path) -> Option<ElfStream<AnyEndian, File>> {
+    ElfStream::open_stream(File::open(path).ok()?).ok()
+}
+
+fn links_sanitizer(program: &Path) -> Option<bool> {
+    const LIBRARIES: [&str; 5] = ["libasan.", "libhwasan.", "liblsan.", "libtsan.", "libclang_rt."];
+    let mut program = open(program)?;
+    let needed = program.dynamic().ok()??.iter().filter(|entry| entry.d_tag == elf::abi::DT_NEEDED);
+    let needed: Vec<_> = needed.map(|entry| entry.d_val() as usize).collect();
+    let (_, strings) = program.dynamic_symbol_table().ok()??;
+    let mut names = needed.into_iter().filter_map(|offset| strings.get(offset).ok());
+    Some(names.any(|name| LIBRARIES.iter().any(|library| name.starts_with(library))))
 }
 
 fn interpreter_of(script: &Path) -> Option<PathBuf> {
@@ -43,7 +68,6 @@ fn obstacle(program: &Path) -> Option<&'static str> {
         libc::getuid() != 0
             && libc::getxattr(path.as_ptr(), c"security.capability".as_ptr(), std::ptr::null_mut(), 0) > 0
     };
-    let open = |path| ElfStream::<AnyEndian, _>::open_stream(File::open(path).ok()?).ok();
     let (theirs, ours) = (open(program)?, open(Path::new("/proc/self/exe")));
     if gains_rights {
         Some("has file capabilities")

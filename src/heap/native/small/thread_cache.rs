@@ -101,7 +101,8 @@ impl Owner {
     }
 
     pub fn was_freed_last(self, class: Class, block: Addr) -> bool {
-        self.lock().blocks(class).last().is_some_and(|last| last.get() == block)
+        self.may_be_freed_last(class, block)
+            && self.lock().blocks(class).last().is_some_and(|last| last.get() == block)
     }
 
     /// Locks it after a miss that moved a bin's top by `step`. None if the pop or push has happened after all.
