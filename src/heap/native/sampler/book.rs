@@ -3,12 +3,12 @@
 //! It is plain integers, and zeros are an empty one. So another process can read it when this one has died, however
 //! and wherever that happened. Samples and frames are named by their index, and zero names none.
 
+use std::iter::successors;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, compiler_fence};
 
-use super::unwind::Rule;
+use super::unwind::{Identified, Rule};
 use crate::os::Addr;
-use crate::os::objects::Object;
 
 /// The peak is cut into at least this many intervals: time against precision. A call site with a tenth of it then
 /// has a standard error of 2.5% at most.
@@ -83,11 +83,19 @@ pub struct Code {
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 struct Frame {
-    fingerprint: u64,
-    offset: usize,
+    key: Key,
     object: u32,
     next: u32,
+    /// The frame that called it last time, and so probably does now.
+    caller: u32,
     rule: Rule,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[repr(C)]
+struct Key {
+    fingerprint: u64,
+    offset: usize,
 }
 
 #[derive(Debug)]
@@ -105,10 +113,12 @@ pub struct Place {
 }
 
 impl Place {
+    /// The blocks of 8 KiB of addresses share a cache line of marks.
     #[inline]
     pub fn of(block: Addr) -> Self {
-        let hash = block.0.wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        Self { bucket: hash >> 48, mark: 1 << (hash >> 43 & 31) }
+        let scatter = (block.0 >> 13).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40;
+        let granule = block.0 >> 4 & 511 ^ scatter;
+        Self { bucket: (granule >> 5) % BUCKETS, mark: 1 << (granule & 31) }
     }
 }
 
@@ -211,33 +221,42 @@ impl Book {
 }
 
 impl Code {
-    /// The frame for an address in `object`, and how to get to its caller. `find_rule` is asked only the first time.
+    /// The frame that called `callee` from an address in `object`, and how to get to its own caller.
+    /// `find_rule` is asked only the first time.
     #[inline]
-    pub(super) fn frame(
+    pub(super) fn caller_of(
         &mut self,
-        (object, fingerprint): (&Object<'_>, u64),
+        callee: u32,
+        object: &Identified<'_>,
         address: Addr,
         find_rule: impl FnOnce() -> Rule,
     ) -> Option<(u32, Rule)> {
-        let offset = address.0.wrapping_sub(object.bias);
-        let bucket = Place::of(Addr(offset ^ fingerprint as usize)).bucket;
-        let mut rest = self.buckets[bucket];
-        while let index @ 1.. = rest {
-            let frame = &self.frames[index as usize];
-            if (frame.fingerprint, frame.offset) == (fingerprint, offset) {
-                return Some((index, frame.rule));
-            }
-            rest = frame.next;
+        let key = Key { fingerprint: object.fingerprint, offset: address.0.wrapping_sub(object.loaded.bias) };
+        let mut index = self.frames[callee as usize].caller;
+        if self.frames[index as usize].key != key {
+            index = self.frame(key, object, find_rule)?;
+            self.frames[callee as usize].caller = index;
         }
-        let (object, index, rule) = (self.file(object, fingerprint)?, self.frames_used + 1, find_rule());
-        *self.frames.get_mut(index as usize)? =
-            Frame { fingerprint, offset, object, next: self.buckets[bucket], rule };
+        Some((index, self.frames[index as usize].rule))
+    }
+
+    fn frame(&mut self, key: Key, object: &Identified<'_>, find_rule: impl FnOnce() -> Rule) -> Option<u32> {
+        let bucket = mix(key.fingerprint ^ key.offset as u64) as usize % BUCKETS;
+        let next = self.buckets[bucket];
+        let chain = successors(Some(next), |&index| Some(self.frames[index as usize].next));
+        if let Some(known) =
+            chain.take_while(|&index| index != 0).find(|&index| self.frames[index as usize].key == key)
+        {
+            return Some(known);
+        }
+        let (object, index) = (self.file(object)?, self.frames_used + 1);
+        *self.frames.get_mut(index as usize)? = Frame { key, object, next, caller: 0, rule: find_rule() };
         (self.frames_used, self.buckets[bucket]) = (index, index);
-        Some((index, rule))
+        Some(index)
     }
 
     #[cold]
-    fn file(&mut self, object: &Object<'_>, fingerprint: u64) -> Option<u32> {
+    fn file(&mut self, &Identified { loaded: object, fingerprint }: &Identified<'_>) -> Option<u32> {
         let known = &self.objects[..self.objects_used as usize];
         if let Some(index) = known.iter().rposition(|file| file.fingerprint == fingerprint) {
             return Some(index as u32);
@@ -263,7 +282,7 @@ impl Book {
     pub fn locate(&self, frame: u32) -> Option<(&[u8], usize)> {
         let frame = self.code.frames.get(frame as usize)?;
         let file = self.code.objects.get(frame.object as usize)?;
-        Some((file.path.get(..file.len)?, frame.offset))
+        Some((file.path.get(..file.len)?, frame.key.offset))
     }
 }
 

@@ -37,15 +37,15 @@ pub struct Rule {
 #[inline(never)]
 pub fn walk(code: &mut Code, stack: &mut [u32]) -> usize {
     let (mut resumes_at, mut pointers) = here();
-    let mut objects = Objects::default();
+    let (mut objects, mut callee) = (Objects::default(), 0);
     for (depth, slot) in stack.iter_mut().enumerate() {
         // Inside the call, which may be its function's last instruction. Arm may have signed the upper bits.
         let call = Addr(resumes_at.wrapping_sub(1) % ADDRESS_LIMIT);
         // SAFETY: code that this thread will return to is loaded.
-        let Some((object, fingerprint)) = (unsafe { objects.at(call) }) else { return depth };
-        let find_rule = || rule_at(call, &object).unwrap_or_default();
-        let Some((frame, rule)) = code.frame((&object, fingerprint), call, find_rule) else { return depth };
-        *slot = frame;
+        let Some(object) = (unsafe { objects.at(call) }) else { return depth };
+        let find_rule = || rule_at(call, &object.loaded).unwrap_or_default();
+        let Some((frame, rule)) = code.caller_of(callee, object, call, find_rule) else { return depth };
+        (*slot, callee) = (frame, frame);
         // SAFETY: it is the rule for the frame that these point to.
         let Some(caller) = (unsafe { rule.follow(pointers) }) else { return depth + 1 };
         (resumes_at, pointers) = caller;
@@ -94,36 +94,42 @@ impl Rule {
     }
 }
 
-/// Those that a walk has met last. Stacks go back and forth between a few.
-#[derive(Default)]
-struct Objects<'a> {
-    known: [Option<(Object<'a>, u64)>; 8],
-    met: usize,
+#[derive(Clone, Copy)]
+pub struct Identified<'a> {
+    pub loaded: Object<'a>,
+    /// It tells the file from any other, even from one that was at the same address before a `dlclose`.
+    pub fingerprint: u64,
 }
 
+/// Those that a walk has met, the newest first. Stacks go back and forth between a few.
+#[derive(Default)]
+struct Objects<'a>([Option<Identified<'a>>; 8]);
+
 impl<'a> Objects<'a> {
-    /// The object, and a fingerprint that tells it from any other that was ever loaded, there or elsewhere.
-    ///
     /// # Safety
     ///
     /// What is at `code` stays loaded for `'a`.
     #[inline]
-    unsafe fn at(&mut self, code: Addr) -> Option<(Object<'a>, u64)> {
-        let has_it = |(object, _): &&(Object<'_>, u64)| object.extent.covers(Extent::new(code, 1));
-        if let Some(&known) = self.known.iter().flatten().find(has_it) {
-            return Some(known);
+    unsafe fn at(&mut self, code: Addr) -> Option<&Identified<'a>> {
+        let has_it = |known: Identified<'_>| known.loaded.extent.covers(Extent::new(code, 1));
+        if let Some(index) = self.0.iter().position(|known| known.is_some_and(has_it)) {
+            return self.0[index].as_ref();
         }
         // SAFETY: the caller's contract. An object starts with a segment that is never written.
-        let (object, headers) = unsafe {
-            let object = Object::at(code)?;
-            (object, bytes(Extent::new(object.extent.start, object.extent.len().min(HEADERS))))
+        let (loaded, headers) = unsafe {
+            let loaded = Object::at(code)?;
+            (loaded, bytes(Extent::new(loaded.extent.start, loaded.extent.len().min(HEADERS))))
         };
-        let name = object.name.iter().map(|&byte| u64::from(byte));
-        let words = headers.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word));
-        let fingerprint =
-            mix(name.chain(words).fold(0, |sum: u64, word| sum.rotate_left(7).wrapping_add(word)));
-        self.met += 1;
-        Some(*self.known[self.met % 8].insert((object, fingerprint)))
+        let sum =
+            headers.as_chunks().0.iter().fold(0, |sum, &word| u64::from_ne_bytes(word).wrapping_add(sum));
+        let (words, rest) = loaded.name.as_chunks();
+        let name =
+            words.iter().map(|&word| u64::from_ne_bytes(word)).chain(rest.iter().map(|&byte| byte.into()));
+        self.0.copy_within(..7, 1);
+        Some(
+            self.0[0]
+                .insert(Identified { loaded, fingerprint: name.fold(mix(sum), |sum, word| mix(sum ^ word)) }),
+        )
     }
 }
 
