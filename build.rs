@@ -32,7 +32,7 @@ fn define(name: &str, holds: bool) {
 }
 
 fn build_library() -> io::Result<()> {
-    ["src/heap", "src/os", "src/poison.rs", "src/size.rs", SOURCES]
+    ["src/heap", "src/os", "src/poison.rs", "src/size.rs", "src/sync", SOURCES]
         .iter()
         .for_each(|path| println!("cargo::rerun-if-changed={path}"));
     let (root, out) = (PathBuf::from(variable("CARGO_MANIFEST_DIR")), PathBuf::from(variable("OUT_DIR")));
