@@ -136,5 +136,6 @@ fn unlock_after_fork(is_child_of: fn(u32) -> bool) -> u32 {
         return process;
     }
     HEAP.forget_other_threads(cache());
+    sampler::stop_in_child();
     IN_CHILD
 }

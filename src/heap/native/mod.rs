@@ -24,6 +24,7 @@ mod tests;
 #[cfg(not(feature = "_sampler"))]
 mod sampler {
     pub fn start_for_command() {}
+    pub fn stop_in_child() {}
     pub fn is_on() -> bool {
         false
     }

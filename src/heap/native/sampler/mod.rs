@@ -16,8 +16,8 @@ use book::{BUCKETS, Place};
 use super::local;
 use crate::os::{Addr, Linux, Lock, Os, objects, tools, warn};
 
-/// The process that is sampled, or zero. The child of a `fork` finds that it is another, and stops before it touches
-/// the lock or the book.
+/// The process that is sampled, or zero. A child that no fork handler has stopped finds that it is another, and leaves
+/// the lock and the book alone. It must not write this either: after `vfork` it is still its parent's.
 static PROCESS: AtomicU32 = AtomicU32::new(0);
 
 static BOOK: Lock<Option<&'static mut Book>> = Lock::new(None);
@@ -57,6 +57,12 @@ fn start(zeros: Option<Addr>) {
 #[cfg(feature = "profile")]
 pub fn finish() -> Option<&'static mut Book> {
     (PROCESS.swap(0, Relaxed) == std::process::id()).then(|| BOOK.lock().take())?
+}
+
+/// A forked worker is not sampled, so it gets its fast paths back.
+pub(super) fn stop_in_child() {
+    PROCESS.store(0, Relaxed);
+    local::with(|local| local.fast_cache.set(local.cache.get()));
 }
 
 #[inline]
@@ -103,9 +109,9 @@ fn forget(block: Addr) {
 
 #[inline(always)]
 fn with_book(work: impl FnOnce(&mut Book)) {
-    if PROCESS.load(Relaxed) != std::process::id() {
-        PROCESS.store(0, Relaxed);
-    } else if let Some(book) = &mut *BOOK.lock() {
+    if PROCESS.load(Relaxed) == std::process::id()
+        && let Some(book) = &mut *BOOK.lock()
+    {
         work(book);
     }
 }
