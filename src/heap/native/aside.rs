@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::{environment, sampler};
 use crate::heap::system;
 use crate::os::tools::{self, Tool};
-use crate::os::{self, Linux, sanitizer};
+use crate::os::{self, Linux};
 
 /// It is settled for good at the heap's first use.
 #[inline]
@@ -25,7 +25,8 @@ fn choose() -> bool {
         return false;
     }
     let found = tools::find();
-    let is_chosen = environment::step_aside(&Linux).unwrap_or(found.is_some() && !sanitizer::ENABLED);
+    let is_itself_tested = cfg!(all(sanitized, feature = "asan"));
+    let is_chosen = environment::step_aside(&Linux).unwrap_or(found.is_some() && !is_itself_tested);
     if is_chosen {
         let padded = if found == Some(Tool::Checker) { usize::MAX } else { system::LONG };
         system::SMALLEST_PADDED.store(padded, Relaxed);
