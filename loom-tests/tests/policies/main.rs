@@ -7,6 +7,8 @@
 mod arena;
 #[path = "../../../src/error.rs"]
 mod error;
+#[path = "../../../src/poison.rs"]
+mod poison;
 #[path = "../../../src/policy/mod.rs"]
 mod policy;
 #[path = "../../../src/remat/mod.rs"]
