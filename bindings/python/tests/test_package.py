@@ -41,6 +41,8 @@ array = numpy.ones(64 << 20, "u1")
 live = tensorheap.stats().live_bytes
 del array
 assert live - tensorheap.stats().live_bytes > 63 << 20 and tensorheap.stats().peak_bytes >= live
+tensorheap.reset_peak()
+assert tensorheap.stats().peak_bytes < live - (60 << 20)
 tensorheap.trim()
 assert tensorheap.stats().cached_bytes < 8 << 20
 """)

@@ -10,7 +10,7 @@ import math
 import operator
 from dataclasses import dataclass
 
-__all__ = ["NotActiveError", "Settings", "Stats", "active", "configure", "stats", "trim"]
+__all__ = ["NotActiveError", "Settings", "Stats", "active", "configure", "reset_peak", "stats", "trim"]
 __version__ = "0.1.0"
 
 _UNSET = 2**64 - 1
@@ -31,7 +31,7 @@ class Stats:
     mapped_bytes: int
     """Reserved addresses. What is neither live nor cached takes no memory."""
     peak_bytes: int
-    """The most that was live at once."""
+    """The most that was live at once since `reset_peak`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +75,11 @@ def stats() -> Stats:
     _heap().tensorheap_get_stats(fields, ctypes.c_size_t(ctypes.sizeof(fields)))
     live, cached, mapped, peak = fields
     return Stats(live_bytes=live, cached_bytes=cached, mapped_bytes=mapped, peak_bytes=peak)
+
+
+def reset_peak() -> None:
+    """Lowers `Stats.peak_bytes` to what is live now."""
+    _heap().tensorheap_reset_peak()
 
 
 def trim() -> None:
