@@ -18,14 +18,16 @@ from programs import PROGRAMS
 
 HERE = Path(__file__).resolve().parent
 TUNED = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=68719476736"
+BUILT = HERE.parent.parent / "target/release"
 ALLOCATORS = {
-    "tensorheap": {"LD_PRELOAD": str(HERE.parent.parent / "target/release/libtensorheap_malloc.so")},
+    "tensorheap": {"LD_PRELOAD": str(BUILT / "libtensorheap_malloc.so")},
     "glibc": {},
     "glibc-tuned": {"GLIBC_TUNABLES": TUNED},
     "tcmalloc": {"LD_PRELOAD": "libtcmalloc_minimal.so.4"},
     "jemalloc": {"LD_PRELOAD": "libjemalloc.so.2"},
     "mimalloc": {"LD_PRELOAD": "libmimalloc.so.3"},
 }
+PROFILED = "profiled"  # tensorheap again, under its profiler.
 QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error", "PYTHONHASHSEED": "0"}
 STEPS_ALONE = 6
 IDLE_SECONDS = 3
@@ -44,7 +46,10 @@ def answer(worker: Worker) -> Figures:
 
 @contextmanager
 def started(program: str, allocator: str) -> Iterator[Worker]:
-    command, environment = [sys.executable, str(HERE / "worker.py"), program], ALLOCATORS[allocator]
+    command = [sys.executable, str(HERE / "worker.py"), program]
+    if allocator == PROFILED:
+        command = [str(BUILT / "tensorheap"), "run", "--profile", str(BUILT / f"{program}.svg"), "--", *command]
+    environment = ALLOCATORS["tensorheap" if allocator == PROFILED else allocator]
     pipe = subprocess.PIPE
     with subprocess.Popen(command, env=os.environ | QUIET | environment, stdin=pipe, stdout=pipe, text=True) as worker:
         yield worker
@@ -77,11 +82,11 @@ def in_turns(program: str, allocators: list[str], steps: int) -> Round:
 def alone(program: str, allocator: str) -> Figures:
     """Memory, without the pauses between turns, from which an allocator may learn to keep it."""
     with started(program, allocator) as worker:
-        answer(worker)
+        process = answer(worker)["pid"]
         for _ in range(STEPS_ALONE):
             step(worker)
         time.sleep(IDLE_SECONDS)
-        kib = dict(re.findall(r"(\w+):\s+(\d+) kB", Path(f"/proc/{worker.pid}/status").read_text()))
+        kib = dict(re.findall(r"(\w+):\s+(\d+) kB", Path(f"/proc/{process}/status").read_text()))
         return {"peak": int(kib["VmHWM"]) / 1024, "idle": int(kib["VmRSS"]) / 1024}
 
 
@@ -116,7 +121,7 @@ def report(rounds: dict[str, list[Round]], memory: dict[str, Round], allocators:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-p", "--programs", nargs="+", choices=PROGRAMS, default=list(PROGRAMS))
-    parser.add_argument("-a", "--allocators", nargs="+", choices=ALLOCATORS, default=list(ALLOCATORS))
+    parser.add_argument("-a", "--allocators", nargs="+", choices=[*ALLOCATORS, PROFILED], default=list(ALLOCATORS))
     parser.add_argument("-r", "--rounds", type=int, default=1)
     parser.add_argument("-s", "--steps", type=int, default=12)
     options = parser.parse_args()

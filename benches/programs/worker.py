@@ -31,7 +31,7 @@ def main() -> None:
     random.seed(0)
     steps = PROGRAMS[sys.argv[1]]()
     next(steps)
-    print("{}", flush=True)
+    print(json.dumps({"pid": os.getpid()}), flush=True)
     for _ in sys.stdin:
         before = spent()
         result = next(steps)
