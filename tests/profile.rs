@@ -1,6 +1,6 @@
 //! The profiler, through both of its switches. The program that is profiled is this one, run again.
 //!
-//! `.ci/checks/malloc` has C++ and `dlopen`, and `.ci/heavy/profiles` has pprof's own reader.
+//! `.ci/heavy/profiles` has C++, `dlopen` and pprof's own reader.
 
 #![cfg(all(
     feature = "cli",
