@@ -101,6 +101,7 @@ mod manual {
         coming_from: "../docs/coming-from.md",
         cuda: "../docs/cuda.md",
         datasets: "../docs/datasets.md",
+        debugging: "../docs/debugging.md",
         device_allocator: "../docs/device-allocator.md",
         estimating: "../docs/estimating.md",
         getting_started: "../docs/getting-started.md",
