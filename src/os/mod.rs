@@ -18,7 +18,9 @@ use linux::futex;
 pub(crate) use linux::inspect::note_environment;
 #[cfg(feature = "_sampler")]
 pub(crate) use linux::objects;
-pub(crate) use linux::process::{ThreadExit, fatal, on_fork, pin_library, warn};
+pub(crate) use linux::process::{
+    ThreadExit, fatal, may_be_vforked, note_process, on_fork, pin_library, warn,
+};
 pub(crate) use linux::thread::await_exit_of_spawned;
 pub(crate) use linux::{Linux, sanitizer, tools};
 pub(crate) use lock::{Guard, Lock};

@@ -10,6 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -201,6 +202,20 @@ static void the_heap_grows_inside_dlopen(void) {
     }
 }
 
+static int threads(void) {
+    struct stat folder;
+    assert(stat("/proc/self/task", &folder) == 0);
+    return folder.st_nlink - 2;
+}
+
+/* As a shell's child may. A thread of that child's would die in the middle of its parent's heap. */
+static void the_heap_grows_after_vfork(void) {
+    int status;
+    if (vfork() == 0) _exit(!malloc(64 * MIB) || threads() != 1);
+    assert(wait(&status) > 0 && status == 0);
+    assert(malloc(64 * MIB) && threads() == 2);
+}
+
 static void the_heap_grows_under_the_lock_of_default_attributes(void) {
     pthread_attr_t attributes;
     pthread_getattr_np(pthread_self(), &attributes);
@@ -264,6 +279,7 @@ int main(int count, char **arguments) {
         TEST(our_thread_keeps_away_from_the_descriptors),
         TEST(threads_that_only_free_leave_nothing),
         TEST(the_heap_grows_inside_dlopen),
+        TEST(the_heap_grows_after_vfork),
         TEST(the_heap_grows_under_the_lock_of_default_attributes),
         TEST(stops_at_a_double_free_that_our_thread_finds),
         TEST(stops_at_a_small_block_freed_twice),

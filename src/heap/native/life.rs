@@ -116,6 +116,7 @@ pub fn watch_forks() {
     }
     static IS_WATCHING: AtomicBool = AtomicBool::new(false);
     if !IS_WATCHING.swap(true, Relaxed) {
+        os::note_process();
         os::on_fork(prepare, in_parent, in_child);
     }
 }
@@ -135,6 +136,7 @@ fn unlock_after_fork(is_child_of: fn(u32) -> bool) -> u32 {
     if process == IN_CHILD || !is_child_of(process) {
         return process;
     }
+    os::note_process();
     HEAP.forget_other_threads(cache());
     sampler::stop_in_child();
     IN_CHILD

@@ -3,6 +3,8 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::ptr;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::SavedErrno;
 use crate::os::once_word;
@@ -43,6 +45,20 @@ impl ThreadExit {
 pub(crate) fn on_fork(before: extern "C" fn(), in_parent: extern "C" fn(), in_child: extern "C" fn()) {
     // SAFETY: all are safe to call at any time.
     unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+}
+
+/// The process whose memory this is, or zero until we are loaded.
+static OWNER: AtomicU32 = AtomicU32::new(0);
+
+/// Call it on loading, and in the child of a `fork`.
+pub(crate) fn note_process() {
+    OWNER.store(std::process::id(), Relaxed);
+}
+
+/// Whether this is a child that ran no fork handlers. After `vfork` its memory is its parent's, where a thread that it
+/// started would die with it, holding whatever it held.
+pub(crate) fn may_be_vforked() -> bool {
+    ![0, std::process::id()].contains(&OWNER.load(Relaxed))
 }
 
 /// If this code is in a shared library, keeps it loaded: exiting threads and our own still need it.

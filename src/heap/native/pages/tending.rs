@@ -6,7 +6,7 @@ use super::{PageHeap, Span, State};
 use crate::heap::Settings;
 use crate::heap::native::keeper::{Call, Rest};
 use crate::heap::native::local;
-use crate::os::{Extent, FRAME, Os};
+use crate::os::{self, Extent, FRAME, Os};
 
 /// Idle memory in partly used frames stays while it is under one part in this many of the memory in
 /// use, or under one frame: giving it back breaks up huge pages.
@@ -102,6 +102,7 @@ impl<O: Os> PageHeap<O> {
         let mut books = self.books();
         if books.settings.background_thread
             && books.faulted.min(books.footprint()) >= WORTH_WATCHING
+            && !os::may_be_vforked()
             && self.bell.hire()
         {
             (books.is_keeper_dismissed, books.faulted) = (false, 0);
