@@ -156,10 +156,15 @@ impl Scratch {
     ) -> Allocated {
         let (start, whole) = (block.as_ptr(), with_red_zone(old)?);
         let resized = self.hand_out(new, |bump, new| {
-            // bumpalo copies the red zone too.
-            unpoison(start, whole.size());
+            // bumpalo copies the red zone too, perhaps into the top of the vacancy.
+            let (vacancy, len) = self.vacancy();
+            // It rounds both the size and the address.
+            let padding = new.align().max(old.align()).max(SIMD_ALIGNMENT).saturating_mul(2);
+            let reach = len.min(new.size().saturating_add(padding));
+            let touched = [(start.cast_const(), whole.size()), (vacancy.wrapping_add(len - reach), reach)];
+            touched.iter().for_each(|&(start, len)| unpoison(start, len));
             let resized = resize(bump, whole, new);
-            poison(start, whole.size());
+            touched.iter().for_each(|&(start, len)| poison(start, len));
             resized
         });
         resized.inspect_err(|_| unpoison(start, old.size()))

@@ -78,11 +78,15 @@ fn correct(size: usize) {
 
 #[cfg(feature = "arenas")]
 mod arenas {
+    use std::alloc::Layout;
+    use std::ptr::NonNull;
+
+    use tensorheap::allocator_api2::alloc::Allocator;
     use tensorheap::arena::Scratch;
     use tensorheap::policy::Pool;
     use tensorheap::tensor::Tensor;
 
-    use super::VecIn;
+    use super::{VecIn, layout};
 
     pub unsafe fn plant(bug: &str, size: usize) {
         let (pool, mut scratch) = (Pool::new(), Scratch::with_capacity(4 * size));
@@ -102,19 +106,38 @@ mod arenas {
         unsafe { stray.read_volatile() };
     }
 
+    /// Makes, resizes and frees blocks of any alignment, in any order.
+    fn churn(scratch: &Scratch, mut seed: usize) {
+        let mut roll = |sides: usize| {
+            seed = seed.wrapping_mul(6364136223846793005).wrapping_add(1);
+            (seed >> 33) % sides
+        };
+        let mut blocks = [None::<(NonNull<u8>, Layout)>; 3];
+        for _ in 0..2000 {
+            let (size, slot) = (roll(3000) >> roll(12), &mut blocks[roll(3)]);
+            let new = layout(size, 1 << roll(11));
+            // SAFETY: each block is passed with its layout, and written within it.
+            unsafe {
+                let block = match slot.take() {
+                    None => scratch.allocate(new),
+                    Some((block, old)) if roll(4) == 0 => {
+                        scratch.deallocate(block, old);
+                        scratch.allocate_zeroed(new)
+                    }
+                    Some((block, old)) if size >= old.size() => scratch.grow(block, old, new),
+                    Some((block, old)) => scratch.shrink(block, old, new),
+                };
+                *slot = Some((block.unwrap().cast::<u8>(), new));
+                blocks.iter().flatten().for_each(|(block, layout)| block.write_bytes(1, layout.size()));
+            }
+        }
+    }
+
     pub fn correct(size: usize) {
         let (pool, mut scratch) = (Pool::new(), Scratch::new());
         for step in 1..4 {
             pool.get::<u8>(&[size]).unwrap().fill(1).unwrap();
-            let mut lists = [VecIn::new_in(&scratch), VecIn::new_in(&scratch)];
-            for index in 0..step * 500 {
-                lists[index / 100 % 2].push(index);
-                if index % 170 == 0 {
-                    lists[index / 100 % 2].shrink_to_fit();
-                }
-            }
-            assert!(lists.iter().flatten().sum::<usize>() == (0..step * 500).sum());
-            drop(lists);
+            churn(&scratch, step);
             Tensor::<u8, _>::zeros_in(&[size], &scratch).clone().sum();
             scratch.reset();
         }
