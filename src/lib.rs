@@ -18,6 +18,7 @@
 //! | `device` | a stream-ordered caching allocator | `tensor`; `cuda` |
 //! | `policy` | a pool, a checkpointer, lazy values, an aggregator and a dataset cache | `policy`, the default |
 //! | `trace` | recording and replaying allocations, and estimating a step's memory | `trace` |
+//! | `testing` | exact counts and failing allocations, for tests and fuzz targets | `testing` |
 //!
 //! # Names
 //!
@@ -41,11 +42,15 @@
 
 mod error;
 mod heap;
-#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+#[cfg(any(feature = "testing", feature = "trace"))]
+mod observer;
+#[cfg(native)]
 mod os;
+#[cfg(any(feature = "arena", native))]
+mod poison;
 #[cfg(any(feature = "policy", feature = "trace"))]
 mod remat;
-#[cfg(any(feature = "trace", all(target_os = "linux", target_pointer_width = "64")))]
+#[cfg(any(feature = "trace", native))]
 mod size;
 mod sync;
 
@@ -55,6 +60,9 @@ pub mod arena;
 pub mod device;
 #[cfg(feature = "policy")]
 pub mod policy;
+#[cfg(all(feature = "profile", native))]
+#[doc(hidden)]
+pub mod profile;
 #[cfg(feature = "tensor")]
 pub mod tensor;
 #[cfg(feature = "trace")]
@@ -67,13 +75,15 @@ pub use cudarc;
 pub use half;
 
 pub use error::{Error, OutOfMemory, Result};
-#[cfg(fuzzing)]
+#[cfg(all(feature = "_fuzz", native))]
 #[doc(hidden)]
 pub use heap::fuzz_heap;
-#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+#[cfg(native)]
 #[doc(hidden)]
 pub use heap::sizeless;
-pub use heap::{Settings, Stats, TensorHeap, configure, settings, stats, trim};
+#[cfg(feature = "testing")]
+pub use heap::testing;
+pub use heap::{Settings, Stats, TensorHeap, configure, reset_peak, settings, stats, trim};
 
 /// Runs the manual's examples as tests.
 #[cfg(all(doctest, feature = "full"))]
@@ -91,6 +101,7 @@ mod manual {
         coming_from: "../docs/coming-from.md",
         cuda: "../docs/cuda.md",
         datasets: "../docs/datasets.md",
+        debugging: "../docs/debugging.md",
         device_allocator: "../docs/device-allocator.md",
         estimating: "../docs/estimating.md",
         files: "../docs/files.md",

@@ -4,11 +4,13 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <link.h>
 #include <malloc.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -75,6 +77,8 @@ static void the_header_watches_and_steers_the_heap(void) {
     FAILS_WITH(ENOMEM, malloc(8 * MIB));
     free(block);
     assert(stats().cached_bytes >= 8 * MIB && malloc_trim(0) == 1 && stats().cached_bytes < MIB);
+    tensorheap_reset_peak();
+    assert(stats().peak_bytes < MIB);
     for (int setting = TENSORHEAP_CACHE_CAP_BYTES; setting <= TENSORHEAP_BACKGROUND_THREAD; setting++)
         assert(tensorheap_set(setting, 0) == 0 && tensorheap_get(setting, &value) == 0 && value == 0);
     assert(tensorheap_set(99, 0) == EINVAL && tensorheap_get(99, &value) == EINVAL);
@@ -187,6 +191,8 @@ static void threads_that_only_free_leave_nothing(void) {
 
 /* It has more libraries with thread-local storage than glibc's first list holds. */
 static void the_heap_grows_inside_dlopen(void) {
+    /* As a crash reporter does. The linker then moves the loader's variable into the program. */
+    assert(_r_debug.r_version);
     for (int kibibytes = 13000, status; kibibytes < 17000; kibibytes += 50) {
         if (fork() == 0) {
             while (kibibytes--) malloc(1024);
@@ -194,6 +200,20 @@ static void the_heap_grows_inside_dlopen(void) {
         }
         assert(wait(&status) > 0 && status == 0);
     }
+}
+
+static int threads(void) {
+    struct stat folder;
+    assert(stat("/proc/self/task", &folder) == 0);
+    return folder.st_nlink - 2;
+}
+
+/* As a shell's child may. A thread of that child's would die in the middle of its parent's heap. */
+static void the_heap_grows_after_vfork(void) {
+    int status;
+    if (vfork() == 0) _exit(!malloc(64 * MIB) || threads() != 1);
+    assert(wait(&status) > 0 && status == 0);
+    assert(malloc(64 * MIB) && threads() == 2);
 }
 
 static void the_heap_grows_under_the_lock_of_default_attributes(void) {
@@ -211,6 +231,25 @@ static void twice(size_t size) {
     void *block = malloc(size);
     free(block);
     free(block);
+}
+
+static void *stock_up_and_sleep(void *unused) {
+    void *blocks[400];
+    for (int round = 0; round < 20; round++)
+        for (size_t size = 1024; size <= 2048; size += 256) {
+            for (int i = 0; i < 400; i++) blocks[i] = malloc(size);
+            for (int i = 0; i < 400; i++) free(blocks[i]);
+        }
+    void *first = malloc(40), *second = malloc(40), *survivor = malloc(40);
+    free(first), free(second), free(first);
+    pause();
+}
+
+/* That thread has file descriptors of its own. */
+static void stops_at_a_double_free_that_our_thread_finds(void) {
+    memset(malloc(64 * MIB), 1, 64 * MIB);
+    for (pthread_t i = 0, thread; i < 4; i++) pthread_create(&thread, NULL, stock_up_and_sleep, NULL);
+    sleep(30);
 }
 
 static void stops_at_a_small_block_freed_twice(void) { twice(40); }
@@ -240,7 +279,9 @@ int main(int count, char **arguments) {
         TEST(our_thread_keeps_away_from_the_descriptors),
         TEST(threads_that_only_free_leave_nothing),
         TEST(the_heap_grows_inside_dlopen),
+        TEST(the_heap_grows_after_vfork),
         TEST(the_heap_grows_under_the_lock_of_default_attributes),
+        TEST(stops_at_a_double_free_that_our_thread_finds),
         TEST(stops_at_a_small_block_freed_twice),
         TEST(stops_at_scratch_freed_twice),
         TEST(stops_at_a_large_block_freed_twice),

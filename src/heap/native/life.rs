@@ -5,8 +5,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::global::{self, HEAP};
-use super::local;
 use super::small::Owner;
+use super::{aside, local, sampler};
 use crate::os::{self, ThreadExit};
 
 /// A thread that only frees gets a cache after this many calls. The C library frees a few blocks after a thread's
@@ -19,7 +19,12 @@ const IN_CHILD: u32 = u32::MAX;
 static THREAD_EXIT: ThreadExit = ThreadExit::new(on_thread_exit);
 
 #[inline(always)]
-pub fn cache() -> Option<Owner> {
+pub fn fast_cache() -> Option<Owner> {
+    local::with(|local| local.fast_cache.get())
+}
+
+#[inline(always)]
+fn cache() -> Option<Owner> {
     local::with(|local| local.cache.get())
 }
 
@@ -34,19 +39,32 @@ pub fn with_cache<T>(is_allocating: bool, work: impl FnOnce(Option<Owner>) -> T)
     outcome
 }
 
+/// Runs `work`, whose allocations must not start the background thread.
+#[cold]
+#[inline(never)]
+pub fn cautiously<T>(work: impl FnOnce() -> T) -> T {
+    let before = local::with(|local| local.must_not_spawn.replace(true));
+    let outcome = work();
+    local::with(|local| local.must_not_spawn.set(before));
+    outcome
+}
+
 #[cold]
 fn start(is_allocating: bool) -> Option<Owner> {
+    // It may call `calloc`, here perhaps from a `free` that glibc makes under the lock of `pthread_create`.
+    let watch_exit = || cautiously(|| THREAD_EXIT.watch_this_thread());
     local::with(|local| {
-        // First, since watching for the exit may call `calloc`.
+        // First, for that `calloc`.
         if local.has_started.replace(true) {
             return None;
         }
         let frees = local.frees.replace(local.frees.get() + 1);
         if is_allocating || frees == FREES_BEFORE_CACHING {
-            local.cache.set(THREAD_EXIT.watch_this_thread().then(|| HEAP.small().join()).flatten());
+            local.cache.set(watch_exit().then(|| HEAP.small().join()).flatten());
+            local.fast_cache.set(local.cache.get().filter(|_| !sampler::is_on()));
         } else {
             // So that those few cannot make up the number.
-            _ = frees == FREES_BEFORE_CACHING / 2 && THREAD_EXIT.watch_this_thread();
+            _ = frees == FREES_BEFORE_CACHING / 2 && watch_exit();
             local.has_started.set(false);
         }
         local.cache.get()
@@ -54,7 +72,7 @@ fn start(is_allocating: bool) -> Option<Owner> {
 }
 
 extern "C" fn on_thread_exit(_: *mut c_void) {
-    local::with(|local| local.has_started.set(true));
+    local::with(|local| (local.has_started.set(true), local.fast_cache.set(None)));
     if let Some(owner) = local::with(|local| local.cache.take()) {
         // SAFETY: the thread has just given it up.
         unsafe { HEAP.small().leave(owner) };
@@ -76,7 +94,6 @@ fn dismiss_keeper_if_alone() {
 static ON_LOAD: extern "C" fn() = {
     extern "C" fn on_load() {
         os::pin_library();
-        os::note_environment();
         watch_forks();
     }
     on_load
@@ -85,6 +102,8 @@ static ON_LOAD: extern "C" fn() = {
 /// Registers the heap's fork handlers, once. Those that are registered later run outside its locks.
 pub fn watch_forks() {
     extern "C" fn prepare() {
+        // The child must not find another thread in the middle of choosing.
+        aside::is_chosen();
         // A program with one thread forks with one, as it would without us. Python counts them, and warns.
         dismiss_keeper_if_alone();
         lock_for_fork(std::process::id());
@@ -97,6 +116,7 @@ pub fn watch_forks() {
     }
     static IS_WATCHING: AtomicBool = AtomicBool::new(false);
     if !IS_WATCHING.swap(true, Relaxed) {
+        os::note_process();
         os::on_fork(prepare, in_parent, in_child);
     }
 }
@@ -116,6 +136,8 @@ fn unlock_after_fork(is_child_of: fn(u32) -> bool) -> u32 {
     if process == IN_CHILD || !is_child_of(process) {
         return process;
     }
+    os::note_process();
     HEAP.forget_other_threads(cache());
+    sampler::stop_in_child();
     IN_CHILD
 }

@@ -7,14 +7,19 @@ use super::small::Owner;
 /// It starts as zeros, and has no destructor, so it stays usable to the thread's very end.
 pub struct Local {
     pub cache: Cell<Option<Owner>>,
+    /// The same for the fast paths, which find none while blocks are sampled.
+    pub fast_cache: Cell<Option<Owner>>,
+    /// The state of the sampler's random numbers.
+    #[cfg(feature = "_sampler")]
+    pub dice: Cell<u64>,
     /// While this thread holds the heap's locks for a `fork`, the process in which it took them. Otherwise zero.
     pub forking_in: Cell<u32>,
     /// How many calls it has made without allocating.
     pub frees: Cell<u8>,
     /// Whether it has been given a cache. Without one it then stays so, as its exit has run or cannot be watched for.
     pub has_started: Cell<bool>,
-    /// Whether the loader is its caller, whose lists `pthread_create` could find half changed.
-    pub serves_loader: Cell<bool>,
+    /// Whether `pthread_create` could now hang, or find the loader's lists half changed.
+    pub must_not_spawn: Cell<bool>,
 }
 
 #[cfg(not(all(feature = "static-tls", any(target_arch = "x86_64", target_arch = "aarch64"))))]

@@ -5,10 +5,13 @@ pub(super) mod futex;
 pub(crate) mod inspect;
 mod machine;
 mod mappings;
+#[cfg(feature = "_sampler")]
+pub(crate) mod objects;
 pub(super) mod process;
 mod remap;
 pub(crate) mod sanitizer;
 pub(super) mod thread;
+pub(crate) mod tools;
 
 use std::ffi::{CStr, c_int};
 use std::time::Duration;

@@ -3,6 +3,8 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::ptr;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::SavedErrno;
 use crate::os::once_word;
@@ -45,6 +47,20 @@ pub(crate) fn on_fork(before: extern "C" fn(), in_parent: extern "C" fn(), in_ch
     unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
 }
 
+/// The process whose memory this is, or zero until we are loaded.
+static OWNER: AtomicU32 = AtomicU32::new(0);
+
+/// Call it on loading, and in the child of a `fork`.
+pub(crate) fn note_process() {
+    OWNER.store(std::process::id(), Relaxed);
+}
+
+/// Whether this is a child that ran no fork handlers. After `vfork` its memory is its parent's, where a thread that it
+/// started would die with it, holding whatever it held.
+pub(crate) fn may_be_vforked() -> bool {
+    ![0, std::process::id()].contains(&OWNER.load(Relaxed))
+}
+
 /// If this code is in a shared library, keeps it loaded: exiting threads and our own still need it.
 pub(crate) fn pin_library() {
     let object_at = |address: *const c_void| {
@@ -73,7 +89,7 @@ pub(crate) fn warn(parts: &[&[u8]]) {
         len += 1;
     }
     // SAFETY: `len` is within the line.
-    unsafe { libc::syscall(libc::SYS_write, libc::STDERR_FILENO, line.as_ptr(), len) };
+    unsafe { libc::syscall(libc::SYS_write, super::thread::standard_error(), line.as_ptr(), len) };
 }
 
 /// Ends the process, because going on would corrupt memory.

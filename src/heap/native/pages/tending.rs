@@ -6,7 +6,7 @@ use super::{PageHeap, Span, State};
 use crate::heap::Settings;
 use crate::heap::native::keeper::{Call, Rest};
 use crate::heap::native::local;
-use crate::os::{Extent, FRAME, Os};
+use crate::os::{self, Extent, FRAME, Os};
 
 /// Idle memory in partly used frames stays while it is under one part in this many of the memory in
 /// use, or under one frame: giving it back breaks up huge pages.
@@ -96,12 +96,13 @@ impl<O: Os> PageHeap<O> {
     /// Starts the background thread if the heap has grown to need one. The caller must hold no lock, and not be on
     /// the way of a `free`: glibc calls that under a lock which `pthread_create` takes.
     pub fn hire_keeper(&self) {
-        if self.bell.is_attended() || local::with(|local| local.serves_loader.get()) {
+        if self.bell.is_attended() || local::with(|local| local.must_not_spawn.get()) {
             return;
         }
         let mut books = self.books();
         if books.settings.background_thread
             && books.faulted.min(books.footprint()) >= WORTH_WATCHING
+            && !os::may_be_vforked()
             && self.bell.hire()
         {
             (books.is_keeper_dismissed, books.faulted) = (false, 0);
