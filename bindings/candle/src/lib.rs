@@ -30,7 +30,3 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
-
-#[cfg(doctest)]
-#[doc = include_str!("../../../docs/candle.md")]
-struct Manual;

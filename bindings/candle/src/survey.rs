@@ -13,8 +13,9 @@ use candle_core::{DType, Device, Result, Tensor};
 
 use crate::storage::{self, Storages, dense_bytes};
 
-/// The most copies of a result that are alive while it is differentiated: GELU's 17, and the gradients around.
-pub const COPIES_OF_A_RESULT: usize = 22;
+/// The most copies of a result that are alive while it is differentiated: GELU's 17, the 4 behind the
+/// gradient that it was given, and the 3 of one that waits.
+pub const COPIES_OF_A_RESULT: usize = 24;
 /// The same for a view, a weight or a weight's cast, which are never behind a GELU.
 const COPIES_OF_A_VIEW: usize = 6;
 /// How many multiply-adds of a matrix product take as long as writing one element.
@@ -113,14 +114,14 @@ pub struct Hidden {
 
 impl Hidden {
     pub fn of(nodes: &[&Tensor], gradients: &GradStore) -> Self {
-        let variables: HashSet<_> = nodes.iter().map(|node| node.id()).collect();
+        let ids: HashSet<_> = nodes.iter().map(|node| node.id()).collect();
         let results = || nodes.iter().filter(|node| !node.is_variable());
         let shapes: HashSet<_> = results().map(|node| node.dims()).collect();
         let mut seen: HashSet<_> = nodes.iter().map(|node| storage::address(node)).collect();
         let (mut hidden, mut terms) = (Self::default(), 0);
         for (id, gradient) in gradients.get_ids().filter_map(|&id| Some((id, gradients.get_id(id)?))) {
             // A constant of any other shape is a frozen weight, which outlives the graph.
-            if !variables.contains(&id) && shapes.contains(gradient.dims()) {
+            if !ids.contains(&id) && shapes.contains(gradient.dims()) {
                 hidden.constants += dense_bytes(gradient);
             }
             let mut steps = gradient.sorted_nodes();

@@ -28,7 +28,7 @@ fn more_room_means_less_recomputing_down_to_none() -> Result<()> {
     let (model, unlimited) = (Transformer::new(8, 32, DType::F32)?, Budget::unlimited());
     let (least, _) = two_steps(&model, &unlimited)?;
     let most = unlimited.stats().peak_bytes;
-    let limits = [least, (2 * least + most) / 3, (least + 2 * most) / 3, most];
+    let limits = [least, least * 5 / 4, least * 7 / 4, most];
     let counts = limits.map(|limit| two_steps(&model, &Budget::new(limit)).unwrap().1);
     assert!(counts.is_sorted_by(|a, b| a > b) && counts[3] == 0, "{counts:?}");
     assert_eq!(unlimited.stats().live_bytes, 0);

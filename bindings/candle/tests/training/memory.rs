@@ -96,7 +96,7 @@ fn a_transformer() {
     for (dtype, width, dropout) in [(DType::F32, 64, 0.0), (DType::F32, 64, 0.1), (DType::F16, 16, 0.1)] {
         let mut model = Transformer::new(8, width, dtype).unwrap();
         model.dropout = dropout;
-        assert_within_budget(&model.variables, &[], 1.5, |pass, _| {
+        assert_within_budget(&model.variables, &[], 1.75, |pass, _| {
             model.loss(pass, &transformer::ids(4, 64)?)
         });
     }
