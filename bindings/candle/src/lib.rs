@@ -8,6 +8,7 @@ mod forecast;
 mod gradients;
 mod graph;
 mod link;
+mod packing;
 mod replay;
 mod snapshot;
 mod storage;

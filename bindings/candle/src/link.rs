@@ -9,6 +9,7 @@ use candle_core::{
     bail,
 };
 
+use crate::packing::{pack, unpack};
 use crate::{lock, storage};
 
 /// An operator whose value and gradient are both given to it.
@@ -50,12 +51,12 @@ impl<F: Fn(&Tensor) -> Result<Option<Tensor>>> CustomOp1 for Link<F> {
     }
 }
 
-/// A scalar whose backward pass starts from the given gradients of the given tensors, if there are any.
+/// A scalar whose backward pass starts from these outputs of a block, with the gradients that came to their cuts.
 pub fn root<'t>(gradients: impl IntoIterator<Item = (&'t Tensor, Tensor)>) -> Result<Option<Tensor>> {
     let mut root: Option<Tensor> = None;
     for (tensor, gradient) in gradients {
         let zero = Tensor::zeros((), DType::F32, tensor.device())?;
-        let term = link(tensor, &zero, move |_| Ok(Some(gradient.clone())))?;
+        let term = link(&pack(tensor)?, &zero, move |_| Ok(Some(gradient.clone())))?;
         root = Some(match root {
             Some(root) => (term.to_device(root.device())? + root)?,
             None => term,
@@ -81,7 +82,8 @@ impl Inbox {
         // candle differentiates only what hangs from a variable. An integer one gets no gradient of its own.
         let anchor = Var::zeros((), DType::U8, output.device())?;
         let inbox = self.clone();
-        link(&anchor, output, move |gradient| inbox.receive((block, place), gradient).map(|()| None))
+        let backward = move |gradient: &Tensor| inbox.receive((block, place), gradient).map(|()| None);
+        unpack(&link(&anchor, &pack(&output.detach())?, backward)?, output)
     }
 
     fn receive(&self, output: (usize, usize), gradient: &Tensor) -> Result<()> {

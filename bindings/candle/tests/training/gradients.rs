@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 
-use candle_nn::{BatchNorm, ModuleT};
+use candle_nn::{BatchNorm, LayerNorm, Module, ModuleT};
 use tensorheap_candle::{dropout, is_replay, next_seed};
 
 use super::*;
@@ -84,6 +84,29 @@ fn several_inputs_and_outputs_of_every_kind() {
         let all = ((same * &twice[0])? + twice[1].matmul(&weight)?)?;
         all.gather(&best, 1)?.sum_all()? + view.sqr()?.sum_all()?
     });
+}
+
+#[test]
+fn a_view_stays_a_view_so_that_a_frozen_layer_norm_keeps_its_backward_pass() {
+    let views: [fn(&Tensor) -> Result<Tensor>; 8] = [
+        |y| y.t(),
+        |y| y.permute((2, 0, 1)),
+        |y| y.narrow(1, 2, 1),
+        |y| y.narrow(2, 1, 4)?.narrow(1, 1, 3)?.transpose(0, 1),
+        |y| y.flatten_to(1)?.narrow(1, 3, 1)?.squeeze(1),
+        |y| y.narrow(1, 0, 1)?.broadcast_as(y.shape()),
+        |y| y.broadcast_left(2),
+        |y| Tensor::cat(&[y.t()?, y.t()?], 2),
+    ];
+    let (weights, x) = ([variable(&[3, 5, 8])], random(&[3, 5, 8]));
+    for view in views {
+        let width = *view(&x).unwrap().dims().last().unwrap();
+        let norm = LayerNorm::new(random(&[width]), random(&[width]), 1e-5);
+        Rig::new(&weights).assert_plain(EXACT, |pass| {
+            let y = pass.block(&x, |x| view(&(x * &*weights[0])?))?;
+            pass.block(&y, |y| y + norm.forward(y)?)?.sqr()?.sum_all()
+        });
+    }
 }
 
 #[test]
