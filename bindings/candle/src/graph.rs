@@ -4,12 +4,14 @@ use std::mem;
 use std::sync::{Arc, Mutex, Weak};
 
 use candle_core::{DType, Result, Tensor, TensorId};
+use fastrand::Rng;
 use tensorheap::arena::{Charge, Reclaim};
 
 use crate::{lock, survey};
 
-/// How many elements of each tensor in a graph a recomputation is checked against.
-const SAMPLED_ELEMENTS: usize = 64;
+/// How many elements of each tensor in a graph a recomputation is checked against. More would notice a smaller
+/// change inside a block, and add to the time of each recomputation.
+const SAMPLED_ELEMENTS: usize = 1024;
 
 #[derive(Debug)]
 pub enum Graph {
@@ -92,35 +94,37 @@ impl Reclaim for Shelf {
 #[derive(Debug)]
 pub struct Fingerprint {
     variables: Vec<TensorId>,
-    samples: Option<Tensor>,
+    /// For each result, the sum of a sample from all over it.
+    sums: Option<Tensor>,
 }
 
 impl Fingerprint {
     pub fn of(outputs: &[Tensor]) -> Result<Self> {
-        let (mut variables, mut samples) = (Vec::new(), Vec::<Tensor>::new());
+        let (mut variables, mut sums, mut random) = (Vec::new(), Vec::<Tensor>::new(), Rng::with_seed(0));
         for node in survey::nodes(outputs) {
             if node.is_variable() {
                 variables.push(node.id());
             } else if node.is_contiguous() && node.elem_count() > 0 {
-                // The ends of a batch are often padding.
-                let len = node.elem_count().min(SAMPLED_ELEMENTS);
-                let sample = node.detach().flatten_all()?.narrow(0, (node.elem_count() - len) / 2, len)?;
-                let device = samples.first().unwrap_or(node).device();
-                samples.push(sample.to_dtype(DType::F32)?.to_device(device)?);
+                let sum =
+                    sample(&node.detach().flatten_all()?, &mut random)?.to_dtype(DType::F32)?.sum_all()?;
+                sums.push(sum.to_device(sums.first().unwrap_or(node).device())?);
             }
         }
-        let samples = match &samples[..] {
-            [] => None,
-            // `cat` would hand back the view, and keep its storage.
-            [only] => Some(only.force_contiguous()?),
-            _ => Some(Tensor::cat(&samples, 0)?),
-        };
-        Ok(Self { variables, samples })
+        Ok(Self { variables, sums: (!sums.is_empty()).then(|| Tensor::stack(&sums, 0)).transpose()? })
     }
 
     pub fn matches(&self, other: &Self) -> Result<bool> {
-        Ok(self.variables == other.variables && all_same(self.samples.as_slice(), other.samples.as_slice())?)
+        Ok(self.variables == other.variables && all_same(self.sums.as_slice(), other.sums.as_slice())?)
     }
+}
+
+fn sample(elements: &Tensor, random: &mut Rng) -> Result<Tensor> {
+    if elements.elem_count() <= SAMPLED_ELEMENTS {
+        return Ok(elements.clone());
+    }
+    let len = u32::try_from(elements.elem_count()).unwrap_or(u32::MAX);
+    let places = (0..SAMPLED_ELEMENTS).map(|_| random.u32(..len));
+    elements.index_select(&Tensor::from_iter(places, elements.device())?, 0)
 }
 
 /// Whether two lists of tensors are equal in every element, with NaN equal to NaN.

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use candle_nn::{LayerNorm, Module, ops};
+use tensorheap_candle::is_replay;
 
 use super::*;
 
@@ -21,6 +22,20 @@ fn randomness_that_a_new_adapter_hides_from_the_output() {
         ([variable(&[16, 4]), Var::zeros((4, 16), DType::F32, CPU).unwrap()], random(&[16, 16]));
     let block = |x: &Tensor| x + ops::dropout(x, 0.5)?.matmul(&weights[0])?.matmul(&weights[1])?;
     assert_fails(Rig::new(&weights).gradients(true, |pass| pass.block(&x, block)), "did not repeat");
+}
+
+#[test]
+fn one_sample_of_a_batch_that_a_new_adapter_hides_from_the_output() {
+    let (weights, x) =
+        ([variable(&[16, 4]), Var::zeros((4, 16), DType::F32, CPU).unwrap()], random(&[32, 64, 16]));
+    for skipped in 0..32 {
+        let block = |x: &Tensor| {
+            let keep = (0..32).map(|sample| f32::from(sample != skipped || is_replay()));
+            let branch = x.broadcast_mul(&Tensor::from_iter(keep, CPU)?.reshape((32, 1, 1))?)?;
+            x + branch.broadcast_matmul(&weights[0])?.broadcast_matmul(&weights[1])?
+        };
+        assert_fails(Rig::new(&weights).gradients(true, |pass| pass.block(&x, block)), "did not repeat");
+    }
 }
 
 #[test]
@@ -84,10 +99,9 @@ fn a_block_that_fails_or_panics_leaves_all_usable() {
     let (weights, x) = (matrices(1, 8), random(&[4, 8]));
     let rig = Rig::new(&weights);
     let idle_bytes = rig.budget.stats().live_bytes;
-    let panics =
-        |x: &Tensor| if tensorheap_candle::is_replay() { panic!("planted") } else { x.matmul(&weights[0]) };
+    let panics = |x: &Tensor| if is_replay() { panic!("planted") } else { x.matmul(&weights[0]) };
     assert!(catch_unwind(AssertUnwindSafe(|| rig.gradients(true, |pass| pass.block(&x, panics)))).is_err());
-    assert_eq!((rig.budget.stats().live_bytes, tensorheap_candle::is_replay()), (idle_bytes, false));
+    assert_eq!((rig.budget.stats().live_bytes, is_replay()), (idle_bytes, false));
     rig.assert_plain(0.0, |pass| {
         assert_fails(pass.block(&x, |x| x.matmul(x)), "shape mismatch");
         pass.block(&x, |x| x.matmul(&weights[0]))
