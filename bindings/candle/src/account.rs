@@ -17,6 +17,12 @@ pub enum Purpose {
 
 const PURPOSES: [&str; 4] = ["weights", "gradients", "the optimizer", "tensors outside blocks"];
 
+impl Purpose {
+    pub fn name(self) -> &'static str {
+        PURPOSES[self as usize]
+    }
+}
+
 /// The smallest budget for a step is the most that `held` and one piece of work ever come to.
 #[derive(Debug)]
 pub struct Account {
@@ -47,38 +53,36 @@ impl Account {
         self.budget.limit_bytes().saturating_sub(self.held.iter().map(|bytes| bytes.load(Relaxed)).sum())
     }
 
+    /// A charge of no bytes, to be resized.
+    pub fn nothing(&self) -> Charge {
+        self.budget.charge(0).expect("no bytes always fit")
+    }
+
+    /// Holds no bytes yet.
+    pub fn open(self: &Arc<Self>, purpose: Purpose) -> Held {
+        Held { account: self.clone(), purpose, charge: self.nothing() }
+    }
+
     pub fn hold(self: &Arc<Self>, purpose: Purpose, bytes: usize) -> Result<Held> {
-        let mut holds = self.hold_all(&[(purpose, bytes)])?;
-        Ok(holds.remove(0))
+        let mut held = self.open(purpose);
+        held.grow(bytes).map(|()| held)
     }
 
-    /// Holds all the parts or none, so that an error has their sum.
-    pub fn hold_all(self: &Arc<Self>, parts: &[(Purpose, usize)]) -> Result<Vec<Held>> {
-        let named: Vec<_> =
-            parts.iter().map(|&(purpose, bytes)| (PURPOSES[purpose as usize], bytes)).collect();
-        self.check(&named)?;
-        let hold = |&(purpose, bytes): &(Purpose, usize)| {
-            let charge = self.charge(PURPOSES[purpose as usize], bytes, bytes)?;
-            self.held[purpose as usize].fetch_add(bytes, Relaxed);
-            Ok(Held { account: self.clone(), purpose, charge })
-        };
-        parts.iter().map(hold).collect()
-    }
-
-    /// Charges `needed` bytes for a piece of work, and as much beyond as can be had, up to `wanted`.
-    pub fn charge(&self, work: &str, needed: usize, wanted: usize) -> Result<Charge> {
+    /// Makes `charge` the `needed` bytes of a piece of work, and as much beyond as can be had, up to `wanted`.
+    pub fn fit(&self, charge: &mut Charge, work: &str, needed: usize, wanted: usize) -> Result<()> {
         self.check(&[(work, needed)])?;
         let mut margin = wanted.min(self.room()).saturating_sub(needed);
-        loop {
-            match self.budget.charge(needed + margin) {
-                Ok(charge) => return Ok(charge),
-                Err(_) if margin > 0 => margin /= 2,
-                Err(cause) => {
-                    let parts = self.describe(&[(work, needed)]);
-                    return Err(Error::msg(format!("the shared budget has no room for {parts}: {cause}")));
-                }
+        while let Err(cause) = charge.resize(needed + margin) {
+            if margin == 0 {
+                return Err(self.crowded_out((work, needed), &cause));
             }
+            margin /= 2;
         }
+        Ok(())
+    }
+
+    fn crowded_out(&self, more: (&str, usize), cause: &tensorheap::Error) -> Error {
+        Error::msg(format!("the shared budget has no room for {}: {cause}", self.describe(&[more])))
     }
 
     /// Fails if the limit could not take `more` beside what is held, whatever was given back.
@@ -108,6 +112,17 @@ impl Account {
         }
         let parts = parts.into_iter().map(|(name, bytes)| format!("{} for {name}", mebibytes(bytes)));
         parts.collect::<Vec<_>>().join(", ")
+    }
+}
+
+impl Held {
+    pub fn grow(&mut self, bytes: usize) -> Result<()> {
+        let (account, more) = (&self.account, (self.purpose.name(), bytes));
+        account.check(&[more])?;
+        let total = self.charge.bytes().saturating_add(bytes);
+        self.charge.resize(total).map_err(|cause| account.crowded_out(more, &cause))?;
+        account.held[self.purpose as usize].fetch_add(bytes, Relaxed);
+        Ok(())
     }
 }
 

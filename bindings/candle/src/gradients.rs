@@ -18,12 +18,12 @@ pub struct Sums<'t> {
     /// By variable: its dtype, and its sum once a gradient has come.
     sums: HashMap<TensorId, (DType, Option<Tensor>)>,
     /// For what the trainer has not set aside: wider sums, and variables that it was not told of.
-    held: Vec<Held>,
+    held: Held,
 }
 
 impl<'t> Sums<'t> {
     pub fn new(trainer: &'t Trainer, widen: bool) -> Self {
-        Self { trainer, widen, sums: HashMap::new(), held: Vec::new() }
+        Self { trainer, widen, sums: HashMap::new(), held: trainer.account.open(Purpose::Gradients) }
     }
 
     fn dtype_of_sum(&self, dtype: DType) -> DType {
@@ -42,10 +42,7 @@ impl<'t> Sums<'t> {
                 bytes += variable.elem_count() * width - if is_set_aside { dense_bytes(variable) } else { 0 };
             }
         }
-        if bytes > 0 {
-            self.held.push(self.trainer.account.hold(Purpose::Gradients, bytes)?);
-        }
-        Ok(())
+        self.held.grow(bytes)
     }
 
     pub fn add(&mut self, variable: TensorId, gradient: &Tensor, share: f64) -> Result<()> {

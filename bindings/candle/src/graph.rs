@@ -28,9 +28,9 @@ pub struct Slot {
 }
 
 impl Slot {
-    /// Takes the graph out of the budget's reach, and ends its charge.
-    pub fn take(&self) -> Graph {
-        mem::replace(&mut *lock(&self.content), (Graph::Kept(Vec::new()), None)).0
+    /// Takes the graph out of the budget's reach, with its charge if it was kept.
+    pub fn take(&self) -> (Graph, Option<Charge>) {
+        mem::replace(&mut *lock(&self.content), (Graph::Kept(Vec::new()), None))
     }
 
     fn bytes(&self) -> usize {

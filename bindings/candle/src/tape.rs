@@ -5,13 +5,12 @@
 //! the gradients that have reached its outputs, which carries gradients on to variables and to earlier cuts.
 
 use std::any::type_name;
-use std::fmt;
-use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::{fmt, mem, slice};
 
 use candle_core::backprop::GradStore;
-use candle_core::{Result, Tensor, bail};
+use candle_core::{Error, Result, Tensor, bail};
 use tensorheap::arena::Charge;
 
 use crate::account::{Held, Purpose};
@@ -37,10 +36,10 @@ pub struct Tape<'a> {
     stages: Vec<Stage>,
     forecast: Forecast,
     /// Room for whatever runs next.
-    ahead: Option<Charge>,
+    ahead: Charge,
     /// What lives outside the blocks, and so cannot be dropped.
     outside: Storages,
-    outside_held: Vec<Held>,
+    outside_held: Held,
     variables: Vec<Tensor>,
     inbox: Inbox,
     before: Snapshot<'a>,
@@ -54,6 +53,9 @@ struct Block<'a> {
     graph: Arc<Slot>,
 }
 
+/// Gives the tensor that a stage's backward pass starts from, recomputing its graph if need be.
+type Root<'r> = Box<dyn FnOnce() -> Result<Option<Tensor>> + 'r>;
+
 impl<'a> Tape<'a> {
     pub(crate) fn new(trainer: &'a Trainer) -> Result<Self> {
         let mut tape = Self {
@@ -61,9 +63,9 @@ impl<'a> Tape<'a> {
             blocks: Vec::new(),
             stages: Vec::new(),
             forecast: Forecast::new(lock(&trainer.last_pass).clone(), trainer.frozen_bytes),
-            ahead: None,
+            ahead: trainer.account.nothing(),
             outside: Storages::default(),
-            outside_held: Vec::new(),
+            outside_held: trainer.account.open(Purpose::BetweenBlocks),
             variables: Vec::new(),
             inbox: Inbox::default(),
             before: Snapshot::take(&trainer.buffers)?,
@@ -88,7 +90,7 @@ impl<'a> Tape<'a> {
     {
         let (index, kind, given) = (self.blocks.len(), type_name::<F>(), list(inputs)?);
         let shapes: Vec<_> = given.iter().map(|input| input.shape().clone()).collect();
-        if self.forecast.meet(index, kind, &shapes) || self.ahead.is_none() {
+        if self.forecast.meet(index, kind, &shapes) {
             self.make_room()?;
         }
 
@@ -106,8 +108,8 @@ impl<'a> Tape<'a> {
         if own > account.room() {
             account.check(&[(&work, stage.needed())])?;
         }
-        let charge = account.charge(&work, own, own + self.forecast.guess(index, &stage).constants)?;
-        let graph = self.trainer.shelf.put(attached, charge, cost);
+        account.fit(&mut self.ahead, &work, own, own + self.forecast.guess(index, &stage).constants)?;
+        let graph = self.trainer.shelf.put(attached, mem::replace(&mut self.ahead, account.nothing()), cost);
 
         let inputs = inputs.clone();
         self.blocks.push(Block { run: Box::new(move || list(&block(&inputs)?)), random, outputs, graph });
@@ -149,13 +151,11 @@ impl<'a> Tape<'a> {
     /// No stage gets more than half of the room. That is enough for the forward pass of any that fits at all,
     /// since a backward pass is allowed as much again as its graph.
     fn make_room(&mut self) -> Result<()> {
-        self.ahead = None;
         let (account, index) = (&self.trainer.account, self.blocks.len());
         // A budget that only counts has nothing to clear, and half of its room would swell its peak.
         let only_counts = account.budget.free_bytes() > usize::MAX / 2;
         let wanted = if only_counts { 0 } else { self.forecast.room(index).min(account.room() / 2) };
-        self.ahead = Some(account.charge("the next block", 0, wanted)?);
-        Ok(())
+        account.fit(&mut self.ahead, "the next block", 0, wanted)
     }
 
     /// Measures a stage that has run, and charges for `ends` and for the nodes that its block did not make.
@@ -172,8 +172,8 @@ impl<'a> Tape<'a> {
         stage.visible = Visible::of(nodes, |node| weights.contains(node) || self.outside.contains(node));
         stage.hidden = self.forecast.recall(self.blocks.len(), &stage);
         self.variables.extend(nodes.iter().copied().filter(|node| survey::is_trained(node)).cloned());
-        self.ahead = None;
-        self.outside_held.push(self.trainer.account.hold(Purpose::BetweenBlocks, stage.outside)?);
+        self.ahead.resize(self.ahead.bytes().saturating_sub(stage.outside)).map_err(Error::wrap)?;
+        self.outside_held.grow(stage.outside)?;
         Ok(stage)
     }
 
@@ -198,30 +198,29 @@ impl<'a> Tape<'a> {
         // Recomputing must not update running statistics a second time.
         let _after_forward = Snapshot::take(&trainer.buffers)?;
         let inbox = self.inbox.open();
-        for (index, stage) in self.stages.iter_mut().enumerate().rev() {
-            let block = if index == last { None } else { self.blocks.pop() };
-            // Taking the graph off the shelf ends its charge; the one for the work below includes it.
-            let graph = block.as_ref().map(|block| block.graph.take());
-            let waiting_bytes = inbox.bytes();
-            let gradients = inbox.take(index);
-            if block.is_some() && gradients.is_empty() {
+        // `work` covers the stage's graph, and grows to cover its backward pass.
+        let mut run = |index: usize, mut work: Charge, root: Root| {
+            let stage = &mut self.stages[index];
+            let wanted = stage.needed_with(self.forecast.guess(index, stage));
+            trainer.account.fit(&mut work, &name(index), stage.needed(), wanted)?;
+            stage.hidden = root()?.map(|root| harvest(root, sums, share)).transpose()?;
+            trainer.account.check(&[(&name(index), stage.needed())])
+        };
+        run(last, self.ahead, Box::new(|| Ok(Some(loss.clone()))))?;
+        for (index, block) in self.blocks.into_iter().enumerate().rev() {
+            let _waiting = trainer.account.hold(Purpose::BetweenBlocks, inbox.bytes())?;
+            let (gradients, (graph, charge)) = (inbox.take(index), block.graph.take());
+            if gradients.is_empty() {
                 continue;
             }
-            let _waiting = trainer.account.hold(Purpose::BetweenBlocks, waiting_bytes)?;
-            let wanted = stage.needed_with(self.forecast.guess(index, stage));
-            let _work = trainer.account.charge(&name(index), stage.needed(), wanted)?;
-            let root = match block.zip(graph) {
-                None => Some(loss.clone()),
-                Some((block, graph)) => {
-                    let outputs = match graph {
-                        Graph::Kept(outputs) => outputs,
-                        Graph::Dropped(first) => block.replay(index, &first?, trainer)?,
-                    };
-                    link::root(gradients.into_iter().map(|(place, gradient)| (&outputs[place], gradient)))?
-                }
+            let root = move || {
+                let outputs = match graph {
+                    Graph::Kept(outputs) => outputs,
+                    Graph::Dropped(first) => block.replay(index, &first?, trainer)?,
+                };
+                link::root(gradients.into_iter().map(|(place, gradient)| (&outputs[place], gradient)))
             };
-            stage.hidden = root.map(|root| harvest(root, sums, share)).transpose()?;
-            trainer.account.check(&[(&name(index), stage.needed())])?;
+            run(index, charge.unwrap_or_else(|| trainer.account.nothing()), Box::new(root))?;
         }
         *lock(&trainer.last_pass) = Arc::new(self.stages);
         Ok(self.before)

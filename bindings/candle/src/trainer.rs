@@ -120,14 +120,16 @@ impl TrainerOptions {
         let snapshot_bytes = 3 * self.buffers.iter().map(|buffer| dense_bytes(buffer)).sum::<usize>();
         let update_bytes = sizes().max().unwrap_or(0).saturating_mul(self.optimizer.temporaries);
         let account = Account::new(budget.clone());
-        let mut held = account.hold_all(&[
+        let lasting = [
             (Purpose::Weights, variable_bytes + frozen_bytes + snapshot_bytes),
             (Purpose::Gradients, sizes().sum()),
             (Purpose::Optimizer, sizes().sum::<usize>().saturating_mul(self.optimizer.states)),
-            (Purpose::Optimizer, update_bytes),
-        ])?;
-        // The update's temporaries had to fit, but have their turn only after a backward pass.
-        held.pop();
+        ];
+        // The update's temporaries have to fit, but have their turn only after a backward pass.
+        let parts = lasting.into_iter().chain([(Purpose::Optimizer, update_bytes)]);
+        account.check(&parts.map(|(purpose, bytes)| (purpose.name(), bytes)).collect::<Vec<_>>())?;
+        let held = lasting.into_iter().map(|(purpose, bytes)| account.hold(purpose, bytes));
+        let held = held.collect::<Result<_>>()?;
         let shelf = Arc::<Shelf>::default();
         budget.register(&shelf);
         Ok(Trainer {
@@ -228,7 +230,7 @@ impl Trainer {
     }
 
     /// Checks a step's gradients, and makes room for the optimizer. `held` is for them, and lasts as long.
-    pub(crate) fn hand_over(&self, gradients: GradStore, mut held: Vec<Held>) -> Result<GradStore> {
+    pub(crate) fn hand_over(&self, gradients: GradStore, held: Held) -> Result<GradStore> {
         let unused = self.trained.values().filter(|variable| gradients.get(variable).is_none());
         let mut shapes: Vec<_> = unused.map(|variable| variable.dims()).collect();
         if !shapes.is_empty() && !self.allow_unused {
@@ -243,8 +245,8 @@ impl Trainer {
             );
         }
         lock(&self.update).clear();
-        held.push(self.account.hold(Purpose::Optimizer, self.update_bytes)?);
-        *lock(&self.update) = held;
+        let update = self.account.hold(Purpose::Optimizer, self.update_bytes)?;
+        *lock(&self.update) = vec![held, update];
         Ok(gradients)
     }
 }
