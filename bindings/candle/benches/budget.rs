@@ -88,7 +88,7 @@ fn main() -> Result<()> {
     // The contenders take turns in a new order each round, and a step is compared with the plain one of its round.
     let mut runs = limits.iter().map(|&limit| Run::new(limit)).collect::<Result<Vec<_>>>()?;
     let (mut order, mut rounds): (Vec<_>, _) = ((0..runs.len()).collect(), Vec::new());
-    for _ in 0..number.unwrap_or(25).max(1) {
+    for _ in 0..number.unwrap_or(21).max(1) {
         fastrand::shuffle(&mut order);
         let mut seconds = vec![0.0; runs.len()];
         for &index in &order {

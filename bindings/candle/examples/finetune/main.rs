@@ -2,7 +2,7 @@
 //!
 //! ```sh
 //! hf download distilbert/distilgpt2 config.json tokenizer.json model.safetensors --local-dir distilgpt2
-//! cargo run --release --example finetune -- distilgpt2 my-text.txt --budget 1.5GiB --output tuned
+//! cargo run --release --example finetune -- distilgpt2 my-text.txt --budget 1.25GiB --output tuned
 //! ```
 
 mod checkpoint;
@@ -37,7 +37,7 @@ struct Arguments {
     model: PathBuf,
     /// The text to learn, in UTF-8
     text: PathBuf,
-    /// The most memory to use, such as 1.5GiB [default: no limit]
+    /// The most memory to use, such as 1.25GiB [default: no limit]
     #[arg(long)]
     budget: Option<ByteSize>,
     /// A new or empty folder for the tuned model
