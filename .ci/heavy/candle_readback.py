@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -24,7 +25,8 @@ def figure(pattern: str, report: str) -> float:
 
 def opening_loss(folder: Path, text: Path) -> float:
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    model, loading = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    loaded: Any = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    model, loading = loaded
     assert not loading["missing_keys"], loading
     tokens = [token for line in text.read_text().rstrip().split("\n") for token in tokenizer.encode(line + "\n")]
     passages = torch.tensor([tokens[index * CONTEXT :][: CONTEXT + 1] for index in range(BATCH_SIZE)])
