@@ -4,6 +4,8 @@ use std::cell::Cell;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use smallvec::SmallVec;
+
 use super::budget::{Manner, Shortage};
 use super::{Budget, Holder, inquiry};
 use crate::sync::{Flight, Leader, thread_local};
@@ -123,30 +125,34 @@ impl<'a> Turn<'a> {
         }
     }
 
-    /// It ends, since nobody refills: each step lowers the live bytes, takes from a policy, or uses up a holder's chance.
+    /// It ends, since each step takes from a policy that nobody has refilled, makes a new low, or uses up a chance.
     fn search<T>(&self, attempt: Attempt<'a, '_, T>) -> Result<T, Shortage<'a>> {
         for _ in 0..ROUNDS {
-            let mut chances: Vec<_> = self.budget.chain().map(|budget| (budget, budget.holders())).collect();
+            let chances: Vec<_> = self.budget.chain().map(|budget| (budget, Chance::all(budget))).collect();
+            let mut has_waited = false;
             'steps: loop {
                 self.step(true);
-                let shortage = match attempt() {
+                let shortage: SmallVec<[_; 2]> = match attempt() {
                     Ok(outcome) => return Ok(outcome),
-                    Err(shortage) => shortage,
+                    Err(shortage) => {
+                        shortage.iter().map(|&(full, wanted)| (full, wanted, full.live())).collect()
+                    }
                 };
-                for (full, wanted) in shortage {
-                    let (_, holders) =
-                        chances.iter_mut().find(|(budget, _)| budget.is(full)).expect("it is ours");
-                    let offers = offers(holders);
+                for (full, wanted, live) in shortage {
+                    let (_, chances) =
+                        chances.iter().find(|(budget, _)| budget.is(full)).expect("it is ours");
+                    let offers = offers(chances);
                     // Room further out helps only if a loss may yet be enough here.
-                    if offers.len() == 0 {
+                    if offers.is_empty() {
                         break;
                     }
-                    for (is_loss, holder) in offers {
+                    for Offer { is_loss, holder, chance, .. } in offers {
                         if !is_loss {
-                            let live = full.live();
-                            if !holder.give(wanted) && full.live() >= live {
-                                holders.retain(|other| !other.ptr_eq(&Arc::downgrade(&holder)));
-                            }
+                            chance.ask(&*holder, full, wanted, live);
+                            continue 'steps;
+                        } else if !std::mem::replace(&mut has_waited, true) {
+                            // What is on its way may make the loss needless.
+                            self.await_transits();
                             continue 'steps;
                         } else if let Some(outcome) = self.sacrifice(attempt) {
                             return Ok(outcome);
@@ -155,11 +161,15 @@ impl<'a> Turn<'a> {
                 }
                 break;
             }
-            let transits = self.budget.tree().lock().transits.clone();
-            // One that waits for us cannot help us.
-            transits.iter().for_each(|transit| _ = transit.wait());
+            self.await_transits();
         }
         attempt()
+    }
+
+    fn await_transits(&self) {
+        let transits = self.budget.tree().lock().transits.clone();
+        // One that waits for us cannot help us.
+        transits.iter().for_each(|transit| _ = transit.wait());
     }
 
     /// Gives up what cannot be restored, if that is enough for every budget that is short.
@@ -196,15 +206,50 @@ fn alive(holders: &[Weak<dyn Holder>]) -> impl Iterator<Item = Arc<dyn Holder>> 
     holders.iter().filter_map(Weak::upgrade)
 }
 
-/// Who has something to give, and whether it would be a loss, cheapest first.
-fn offers(holders: &[Weak<dyn Holder>]) -> impl ExactSizeIterator<Item = (bool, Arc<dyn Holder>)> + use<> {
-    let mut offers = Vec::new();
-    for holder in alive(holders) {
-        offers.extend(holder.cost().map(|cost| (cost, false, holder.clone())));
-        offers.extend(holder.cost_of_loss().map(|cost| (cost, true, holder)));
+/// A holder's standing with one budget, for one round.
+struct Chance {
+    holder: Weak<dyn Holder>,
+    /// The live bytes that it must get below to be asked again, or `None` once it has failed to.
+    mark: Cell<Option<usize>>,
+}
+
+impl Chance {
+    fn all(budget: &Budget) -> Vec<Self> {
+        budget
+            .holders()
+            .into_iter()
+            .map(|holder| Self { holder, mark: Cell::new(Some(usize::MAX)) })
+            .collect()
     }
-    offers.sort_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)));
-    offers.into_iter().map(|(_, is_loss, holder)| (is_loss, holder))
+
+    /// `live` is from before the holders named their costs, which a user's may have refilled a policy to do.
+    fn ask(&self, holder: &dyn Holder, full: &Budget, wanted: usize, live: usize) {
+        let before = full.live();
+        if !(holder.give(wanted) && before <= live) {
+            let after = full.live();
+            self.mark.set(self.mark.get().is_some_and(|mark| after < mark.min(before)).then_some(after));
+        }
+    }
+}
+
+struct Offer<'a> {
+    cost: f64,
+    is_loss: bool,
+    holder: Arc<dyn Holder>,
+    chance: &'a Chance,
+}
+
+/// Who has something to give or to lose, cheapest first.
+fn offers(chances: &[Chance]) -> Vec<Offer<'_>> {
+    let mut offers = Vec::new();
+    for chance in chances {
+        let Some(holder) = chance.holder.upgrade() else { continue };
+        let offer = |is_loss, cost| Offer { cost, is_loss, holder: holder.clone(), chance };
+        offers.extend(chance.mark.get().and_then(|_| holder.cost()).map(|cost| offer(false, cost)));
+        offers.extend(holder.cost_of_loss().map(|cost| offer(true, cost)));
+    }
+    offers.sort_by(|a, b| a.cost.total_cmp(&b.cost).then(a.is_loss.cmp(&b.is_loss)));
+    offers
 }
 
 fn cheapest_loss(budget: &Budget) -> Option<(f64, Arc<dyn Holder>)> {

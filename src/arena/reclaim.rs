@@ -4,9 +4,9 @@ use crate::sync::Flight;
 
 /// Something that holds memory charged to a budget, and can give it back under pressure.
 ///
-/// The methods run on a thread that is short of memory, one thread at a time, with no lock of the budget's held. They
-/// may free and allocate; an allocation made inside them fits or fails, and asks nobody. They must not wait for a lock
-/// that is held around allocations: use `try_lock` for such a lock.
+/// The methods run on a thread that is short of memory, with no lock of the budget's held. Of the budgets under one root,
+/// only one thread reclaims at a time. They may free and allocate; an allocation made inside them fits or fails, and asks
+/// nobody. They must not wait for a lock that is held around allocations: use `try_lock` for such a lock.
 ///
 /// ```
 /// use std::sync::{Arc, Mutex};
@@ -50,12 +50,13 @@ pub trait Reclaim: Send + Sync {
 
     /// Gives up its cheapest memory, and returns how many bytes that released.
     ///
-    /// It may release less than `wanted_bytes`. While it is the cheapest, and the budget's live bytes fall, it is asked
-    /// again. Once they do not, it is left alone until the others have had their turn, and gets two more chances.
+    /// It may release less than `wanted_bytes`. While it is the cheapest, and brings the budget's live bytes to a new
+    /// low, it is asked again. Once it does not, it is left alone until the others have had their turn, and gets two more
+    /// chances.
     fn reclaim(&self, wanted_bytes: usize) -> usize;
 }
 
-/// A [`Reclaim`] as the budget sees it, or a policy. Only the thread that has the tree's claim calls these.
+/// A [`Reclaim`] as the budget sees it, or a policy. Only the thread that has the tree's claim takes from it.
 pub(crate) trait Holder: Send + Sync {
     fn name(&self) -> &str;
 

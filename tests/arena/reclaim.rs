@@ -193,3 +193,24 @@ fn a_request_ends_whatever_a_reclaimer_does_to_look_useful() {
         }));
     }
 }
+
+#[test]
+fn a_request_ends_while_two_reclaimers_pass_memory_back_and_forth() {
+    assert!(ends(|| {
+        let whole = Budget::new(100);
+        let (left, right) = (whole.child(60), whole.child(100));
+        let (_held, spare) = (whole.charge(40).unwrap(), Arc::new(Mutex::new(left.charge(20).ok())));
+        // Each lowers the budget that it is asked for, by moving the spare to the other.
+        let _movers = [(&left, right.clone(), 30), (&right, left.clone(), 20)].map(|(from, to, bytes)| {
+            let spare = spare.clone();
+            scripted(from, move || {
+                let mut spare = spare.lock().unwrap();
+                if spare.take_if(|spare| spare.bytes() != bytes).is_some() {
+                    *spare = to.charge(bytes).ok();
+                }
+                0
+            })
+        });
+        left.charge(50).is_err()
+    }));
+}

@@ -1,11 +1,15 @@
+use std::sync::{Arc, Barrier, OnceLock};
 use std::thread;
+use std::time::Duration;
 
-use tensorheap::policy::Manager;
-use tensorheap::policy::dataset::DatasetOptions;
+use tensorheap::arena::{Budget, Reclaim};
+use tensorheap::policy::dataset::{DatasetOptions, Sample, Scale};
+use tensorheap::policy::{Manager, Pool, PoolOptions};
 use tensorheap::tensor::{DefaultMemory, Tensor};
 use tensorheap::{Error, Result};
 
 use crate::bytes;
+use crate::waiting::ends;
 
 #[test]
 fn the_limit_is_enforced_and_the_error_says_who_holds_what() -> Result<()> {
@@ -243,5 +247,59 @@ fn everything_is_had_while_caches_preload_and_other_threads_free() -> Result<()>
         })?;
         preloads.iter().for_each(|preload| _ = preload.wait());
     }
+    Ok(())
+}
+
+#[test]
+fn a_request_ends_though_a_reclaimer_refills_the_pool_to_name_its_cost() {
+    struct Estimator(OnceLock<Pool>);
+    impl Reclaim for Estimator {
+        fn name(&self) -> &str {
+            "estimator"
+        }
+        fn held_bytes(&self) -> usize {
+            0
+        }
+        fn restore_cost(&self) -> Option<f64> {
+            self.0.get()?.zeros::<u8>(&[8]).ok().map(|_scratch| 1.0)
+        }
+        fn reclaim(&self, _: usize) -> usize {
+            0
+        }
+    }
+    assert!(ends(|| {
+        let (budget, estimator) = (Budget::new(100), Arc::new(Estimator(OnceLock::new())));
+        budget.register(&estimator);
+        estimator.0.get_or_init(|| Pool::with_options(PoolOptions::new().budget(budget.clone())));
+        let _held = budget.charge(60);
+        budget.charge(50).is_err()
+    }));
+}
+
+#[test]
+fn nothing_is_lost_for_room_that_another_thread_is_freeing() -> Result<()> {
+    struct SlowToDrop(Arc<Barrier>);
+    impl Sample for SlowToDrop {
+        fn weigh(&self, scale: &mut Scale) {
+            scale.add_bytes(50);
+        }
+    }
+    impl Drop for SlowToDrop {
+        fn drop(&mut self) {
+            self.0.wait();
+            thread::sleep(Duration::from_millis(200));
+        }
+    }
+    let (manager, dropping) = (Manager::new(100), Arc::new(Barrier::new(2)));
+    let (options, theirs) = (DatasetOptions::new().budget(manager.budget().clone()), dropping.clone());
+    let cache = options.build_fn([], move |_: &u8| Ok(SlowToDrop(theirs.clone())));
+    manager.checkpoints().store("x", bytes(50), 1.0)?;
+    cache.get(&0)?;
+    thread::scope(|scope| {
+        scope.spawn(|| cache.clear());
+        dropping.wait();
+        manager.budget().charge(50).map(drop)
+    })?;
+    assert!(manager.checkpoints().contains("x"));
     Ok(())
 }
