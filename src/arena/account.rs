@@ -63,18 +63,17 @@ impl Account {
         self.budgets.lock().signed.clone()
     }
 
+    /// What the signer found paid is now its own to release.
     pub(crate) fn sign(&self, budget: &Budget) {
-        self.budgets.lock().signed.push(budget.clone());
+        let mut budgets = self.budgets.lock();
+        budgets.adopted.retain(|adopted| !budget.is_within(adopted));
+        budgets.signed.push(budget.clone());
     }
 
-    /// For when the block has been allocated: what its signers found paid is now theirs to release. Returns whether any
-    /// budget counts it.
+    /// Whether any budget counts the block.
     #[inline]
-    pub(crate) fn settle(&mut self) -> bool {
+    pub(crate) fn is_counted(&mut self) -> bool {
         let Budgets { signed, adopted } = self.budgets.get_mut();
-        if !signed.is_empty() {
-            adopted.retain(|adopted| !signed.iter().any(|signed| signed.is_within(adopted)));
-        }
         !(signed.is_empty() && adopted.is_empty())
     }
 

@@ -12,7 +12,7 @@ use crate::Result;
 /// An allocator, or a device's memory, whose blocks are charged to a [`Budget`].
 ///
 /// It counts the bytes asked for, and returns exactly that length. Where one stands on another, a budget that both are
-/// within counts the block once.
+/// within counts the block once, provided that the allocators between them keep no blocks of their own.
 ///
 /// ```
 /// use tensorheap::TensorHeap;
@@ -55,7 +55,7 @@ impl<M> Budgeted<M> {
     ) -> Result<Result<T, E>> {
         with_callers(|callers| {
             let owed = |budget: &Budget, size: usize| {
-                size - callers.clone().map(|caller| caller.paid(budget, size)).max().unwrap_or(0)
+                size - callers.clone().map(|caller| caller.paid(budget, size, old == 0)).max().unwrap_or(0)
             };
             let release =
                 |from, to| self.budget.release(|budget| owed(budget, from).saturating_sub(owed(budget, to)));
@@ -69,9 +69,10 @@ impl<M> Budgeted<M> {
             }
             Ok(on_behalf_of(Caller::Adaptor(&self.budget, [old, new]), resize).inspect(|_| {
                 std::mem::forget(refund);
-                match new < old {
-                    true => release(old, new),
-                    false => callers.clone().for_each(|caller| caller.sign(&self.budget, new)),
+                if new < old {
+                    release(old, new);
+                } else if old == 0 {
+                    callers.clone().for_each(|caller| caller.sign(&self.budget, new));
                 }
             }))
         })

@@ -16,24 +16,24 @@ use crate::{Error, Result};
 pub(super) enum Caller<'a> {
     /// Allocates this account's block, and wants it signed, or else to know why not.
     Owner(&'a Account, &'a Cell<Option<Box<Error>>>),
-    /// Wants the account signed, and no memory that a budget would count.
-    Probe(&'a Account),
+    /// Wants to be shown each budget, and no memory that one would count.
+    Probe(&'a dyn Fn(&Budget)),
     /// A `Budgeted` that counts the block, which is changing between these sizes.
     Adaptor(&'a Budget, [usize; 2]),
 }
 
 impl Caller<'_> {
-    /// How much of a block of `size` it has charged to `budget`.
+    /// How much of a block of `size` it has charged to `budget`. An owner has paid only for one that `is_new`.
     #[inline]
-    pub(super) fn paid(self, budget: &Budget, size: usize) -> usize {
+    pub(super) fn paid(self, budget: &Budget, size: usize, is_new: bool) -> usize {
         match self {
             Self::Adaptor(theirs, sizes) if sizes.contains(&size) && theirs.is_within(budget) => size,
-            Self::Owner(account, _) if size >= account.bytes() => account.adopted_bytes(budget),
+            Self::Owner(account, _) if is_new && size >= account.bytes() => account.adopted_bytes(budget),
             _ => 0,
         }
     }
 
-    /// Tells it that `budget` counts a block of `size`, which is its own if that is large enough.
+    /// Tells it that `budget` counts a new block of `size`, which is its own if that is large enough.
     pub(super) fn sign(self, budget: &Budget, size: usize) {
         if let Self::Owner(account, _) = self
             && size >= account.bytes()
@@ -48,11 +48,11 @@ impl Caller<'_> {
         }
     }
 
-    /// Signs if it is probing, and returns whether it is.
+    /// Shows it `budget` if it is probing, and returns whether it is.
     #[inline]
     pub(super) fn answer_probe(self, budget: &Budget) -> bool {
-        let Self::Probe(account) = self else { return false };
-        account.sign(budget);
+        let Self::Probe(show) = self else { return false };
+        show(budget);
         true
     }
 }
@@ -125,6 +125,24 @@ impl Account {
 
     /// Allocates from `allocator`, unless that would be charged to budgets. Those sign instead.
     pub(crate) fn probe(&self, allocator: &impl Allocator, layout: Layout) -> Option<NonNull<u8>> {
-        aside(|| on_behalf_of(Caller::Probe(self), || allocator.allocate(layout))).ok().map(NonNull::cast)
+        probing(|budget| self.sign(budget), || allocator.allocate(layout)).ok().map(NonNull::cast)
     }
+}
+
+fn probing<R>(show: impl Fn(&Budget), allocate: impl FnOnce() -> R) -> R {
+    aside(|| on_behalf_of(Caller::Probe(&show), allocate))
+}
+
+/// Whether `allocator` has no state but its budgets. Its size alone cannot tell, since a pointer is as large as a budget.
+pub(crate) fn is_only_budgets<A: Allocator>(allocator: &A) -> bool {
+    let (start, bytes) = (ptr::from_ref(allocator).addr(), Cell::new(0));
+    let count = |budget: &Budget| {
+        if ptr::from_ref(budget).addr().wrapping_sub(start) < size_of::<A>() {
+            bytes.set(bytes.get() + size_of::<Budget>());
+        }
+    };
+    if size_of::<A>() > 0 {
+        drop(probing(count, || allocator_api2::boxed::Box::try_new_in(0u8, allocator)));
+    }
+    bytes.get() == size_of::<A>()
 }

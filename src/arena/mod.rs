@@ -31,4 +31,5 @@ pub use reclaim::Reclaim;
 pub use scratch::{Scratch, ScratchStats};
 
 pub(crate) use account::Account;
+pub(crate) use inquiry::is_only_budgets;
 pub(crate) use reclaim::Holder;

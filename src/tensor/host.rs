@@ -3,7 +3,7 @@
 use super::memory::{Backend, Block, Operand};
 use super::walk::Strided;
 use super::{Device, Element, Number, kernels};
-use crate::arena::{Account, Budget, SIMD_ALIGNMENT};
+use crate::arena::{Account, SIMD_ALIGNMENT, is_only_budgets};
 use crate::{Error, OutOfMemory, Result};
 use allocator_api2::alloc::{Allocator, Layout};
 use std::num::NonZero;
@@ -136,7 +136,7 @@ unsafe impl<A: Allocator> Backend for A {
     }
 
     /// Allocators cannot be compared, but one with no state beside its budgets is the same wherever it is made.
-    fn is_same(&self, _: &Self, budgets: usize) -> bool {
-        size_of::<A>() == budgets * size_of::<Budget>()
+    fn is_same(&self, _: &Self) -> bool {
+        is_only_budgets(self)
     }
 }

@@ -72,8 +72,8 @@ pub unsafe trait Backend {
     /// The header came from [`Self::probe`] with this layout.
     unsafe fn release_header(&self, _header: NonNull<u8>, _layout: Layout) {}
 
-    /// Whether `other` is known to be this memory, given that both are under the same `budgets`, so many of them.
-    fn is_same(&self, other: &Self, budgets: usize) -> bool;
+    /// Whether `other` is known to be this memory, given that both are under the same budgets.
+    fn is_same(&self, other: &Self) -> bool;
 }
 
 /// The elements that an operation reads or writes. The geometry lies within the block.

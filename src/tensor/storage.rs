@@ -42,7 +42,7 @@ struct Header {
 pub(crate) struct Marks {
     /// How many of the owners they are.
     pub(crate) keepers: AtomicUsize,
-    /// The number of the one that allocated it, or zero.
+    /// The number of the one that knows it for its own, or zero.
     pub(crate) origin: AtomicUsize,
 }
 
@@ -78,7 +78,8 @@ impl<M: Memory> Storage<M> {
         let mut account = Account::new(bytes);
         budgets.iter().try_for_each(|budget| account.cover(budget))?;
         let block = account.witness(|| memory.allocate_block(bytes, zeroed))?;
-        let header = if account.settle() { Header::on_heap(account, None).as_ptr() } else { ptr::null_mut() };
+        let header =
+            if account.is_counted() { Header::on_heap(account, None).as_ptr() } else { ptr::null_mut() };
         Ok(Self { block, header: AtomicPtr::new(header), memory })
     }
 

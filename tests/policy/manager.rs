@@ -2,11 +2,11 @@ use std::sync::{Arc, Barrier, OnceLock};
 use std::thread;
 use std::time::Duration;
 
-use tensorheap::arena::{Budget, Reclaim};
+use tensorheap::arena::{Budget, Budgeted, Reclaim};
 use tensorheap::policy::dataset::{DatasetOptions, Sample, Scale};
-use tensorheap::policy::{Manager, Pool, PoolOptions};
+use tensorheap::policy::{Checkpointer, Manager, Pool, PoolOptions};
 use tensorheap::tensor::{DefaultMemory, Tensor};
-use tensorheap::{Error, Result};
+use tensorheap::{Error, Result, TensorHeap};
 
 use crate::bytes;
 use crate::waiting::ends;
@@ -274,6 +274,20 @@ fn a_request_ends_though_a_reclaimer_refills_the_pool_to_name_its_cost() {
         let _held = budget.charge(60);
         budget.charge(50).is_err()
     }));
+}
+
+#[test]
+fn nothing_is_lost_to_a_request_that_the_pools_memory_refuses() -> Result<()> {
+    let whole = Budget::new(100);
+    let (checkpoints, part) = (Checkpointer::with_budget(whole.clone()), whole.child(50));
+    checkpoints.store("x", bytes(70), 1.0)?;
+    let pool =
+        Pool::with_options_in(PoolOptions::new().budget(whole), Budgeted::new(TensorHeap, part.clone()));
+    let _held = part.charge(20)?;
+    assert!(pool.get::<u8>(&[60]).is_err() && pool.get::<u8>(&[40]).is_err() && checkpoints.contains("x"));
+    let _fits = pool.get::<u8>(&[30])?;
+    assert_eq!(part.stats().live_bytes, 50);
+    Ok(())
 }
 
 #[test]

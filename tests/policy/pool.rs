@@ -1,6 +1,9 @@
+use std::ptr::NonNull;
+use std::sync::{Arc, LazyLock, Mutex};
 use std::thread;
 
-use tensorheap::allocator_api2::alloc::Global;
+use tensorheap::allocator_api2::alloc::{AllocError, Allocator, Global, Layout};
+use tensorheap::allocator_api2::vec;
 use tensorheap::arena::{Budget, Budgeted};
 use tensorheap::policy::{Pool, PoolOptions};
 use tensorheap::tensor::Tensor;
@@ -217,5 +220,48 @@ fn a_budget_around_both_the_pool_and_its_memory_counts_once() -> Result<()> {
     drop(tensor);
     let _full = parts[1].charge(1)?;
     assert!(pool.get::<u8>(&[100]).is_err() && live() == [1, 0, 1]);
+    Ok(())
+}
+
+#[test]
+fn allocators_behind_references_are_not_taken_for_their_budget() -> Result<()> {
+    static HEAPS: [TensorHeap; 2] = [TensorHeap; 2];
+    static MEMORIES: LazyLock<[Budgeted<&TensorHeap>; 2]> = LazyLock::new(|| {
+        let budget = Budget::unlimited();
+        HEAPS.each_ref().map(|heap| Budgeted::new(heap, budget.clone()))
+    });
+    assert!(!Pool::new_in(&MEMORIES[0]).put(Tensor::<u8, _>::try_zeros_in(&[8], &MEMORIES[1])?));
+    Ok(())
+}
+
+/// Keeps a record beside its latest block, in the same memory.
+#[derive(Clone)]
+struct Recording(Budgeted<Global>, Arc<Mutex<vec::Vec<u8, Budgeted<Global>>>>);
+
+// SAFETY: it forwards.
+unsafe impl Allocator for Recording {
+    fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
+        let mut record = self.1.lock().unwrap();
+        *record = vec::Vec::new_in(self.0.clone());
+        record.try_reserve_exact(32).map_err(|_| AllocError)?;
+        self.0.allocate(layout)
+    }
+
+    unsafe fn deallocate(&self, block: NonNull<u8>, layout: Layout) {
+        // SAFETY: the caller's contract.
+        unsafe { self.0.deallocate(block, layout) }
+    }
+}
+
+#[test]
+fn what_its_allocator_takes_and_frees_on_the_side_counts_in_full() -> Result<()> {
+    let budget = Budget::new(1000);
+    let memory = Budgeted::new(Global, budget.clone());
+    let memory = Recording(memory.clone(), Arc::new(Mutex::new(vec::Vec::new_in(memory))));
+    let pool = Pool::with_options_in(PoolOptions::new().budget(budget.clone()), memory);
+    let tensors = [pool.get::<u8>(&[10])?, pool.get::<u8>(&[20])?];
+    assert_eq!(budget.stats().live_bytes, 10 + 20 + 32);
+    drop((tensors, pool));
+    assert_eq!(budget.stats().live_bytes, 0);
     Ok(())
 }

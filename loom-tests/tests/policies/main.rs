@@ -147,6 +147,14 @@ fn memory_that_another_thread_is_freeing_is_waited_for() {
 }
 
 #[test]
+fn storage_that_a_pool_is_taking_in_does_not_get_a_request_refused() {
+    model(2, || {
+        let put = |manager: &Manager| manager.pool().put(bytes(1).unwrap());
+        race(&Arc::new(Manager::new(1)), put, |manager| drop(manager.budget().charge(1).unwrap()));
+    });
+}
+
+#[test]
 fn a_stored_value_is_lost_only_to_a_request_that_succeeds() {
     model(2, || {
         let manager = Arc::new(Manager::new(2));

@@ -46,7 +46,7 @@ struct Depot<M: Memory> {
     memory: M,
     memory_budgets: SmallVec<[Budget; 1]>,
     options: PoolOptions,
-    /// The mark of the storage that it has allocated.
+    /// The mark of the storage that it has allocated or adopted.
     number: usize,
 }
 
@@ -116,7 +116,10 @@ impl<M: Memory + Clone> Pool<M> {
 
     #[cold]
     fn allocate(&self, bytes: usize) -> Result<Storage<M>> {
-        let allocate = || Storage::zeroed(bytes, self.0.memory.clone(), self.0.options.budget.as_slice());
+        // One request for both where it can be, so that nothing is lost to the first before the second refuses.
+        let innermost = |own| self.0.memory_budgets.iter().find(|inner| inner.is_within(own)).unwrap_or(own);
+        let budget = self.0.options.budget.as_ref().map(innermost).cloned();
+        let allocate = || Storage::zeroed(bytes, self.0.memory.clone(), budget.as_slice());
         // A budget asks for idle storage by itself, but a full device or heap does not.
         let may_fit = |limit: Option<usize>| limit.is_none_or(|limit| bytes <= limit);
         let storage = match allocate() {
@@ -161,7 +164,9 @@ impl<M: Memory> Pool<M> {
         let Some(room) = options.max_bytes.checked_sub(bytes + overhead) else { return false };
         let payer = self.0.budgets().next().filter(|_| overhead > 0);
         let charge = payer.and_then(|budget| budget.charge_if_free(overhead));
-        if payer.is_some() && charge.is_none() {
+        // Under the lock, so that a request which finds it charged also finds it on the shelf.
+        let is_covered = || options.budget.iter().all(|budget| storage.account().cover_if_free(budget));
+        if payer.is_some() != charge.is_some() || !is_covered() {
             return false;
         }
         if shelf.size(bytes).stats.pooled_tensors >= options.max_per_size {
@@ -221,19 +226,18 @@ impl<M: Memory> Depot<M> {
         self.options.budget.iter().chain(&self.memory_budgets)
     }
 
-    /// Makes unshared storage just like what this pool allocates, if it can.
+    /// Makes unshared storage this pool's own, if it is of its memory, and ends its charges to other budgets.
     fn adopt(&self, storage: &Storage<M>) -> bool {
-        let (account, budget) = (storage.account(), self.options.budget.as_ref());
         if storage.marks().origin.load(Relaxed) != self.number {
-            let (theirs, ours) = (account.signers(), &self.memory_budgets);
-            let has_our_budgets =
-                theirs.len() == ours.len() && ours.iter().all(|a| theirs.iter().any(|b| a.is(b)));
-            if !(has_our_budgets && self.memory.is_same(storage.memory(), ours.len())) {
+            let (theirs, ours) = (storage.account().signers(), &self.memory_budgets);
+            let is_alike = theirs.len() == ours.len() && ours.iter().all(|a| theirs.iter().any(|b| a.is(b)));
+            if !(is_alike && self.memory.is_same(storage.memory())) {
                 return false;
             }
+            storage.marks().origin.store(self.number, Relaxed);
         }
-        account.leave_all_but(budget);
-        budget.is_none_or(|budget| account.cover_if_free(budget))
+        storage.account().leave_all_but(self.options.budget.as_ref());
+        true
     }
 
     fn release(&self, wanted_bytes: usize) -> usize {

@@ -44,7 +44,7 @@ unsafe impl Backend for Stream {
         Ok(DeviceBlock(Arc::new(if zeroed { self.alloc_zeros(bytes) } else { self.alloc(bytes) }?)))
     }
 
-    fn is_same(&self, other: &Self, _: usize) -> bool {
+    fn is_same(&self, other: &Self) -> bool {
         self == other
     }
 }
@@ -70,7 +70,7 @@ unsafe impl Backend for Budgeted<Stream> {
         None
     }
 
-    fn is_same(&self, other: &Self, _: usize) -> bool {
+    fn is_same(&self, other: &Self) -> bool {
         self.inner() == other.inner()
     }
 }
