@@ -26,15 +26,10 @@ pub(super) fn block_of<M: Memory>(tensor: &AnyTensor<M>) -> Block {
 }
 
 /// The entries `T` on each storage. `bytes` is the sum over the storages.
+#[derive(Default)]
 pub(super) struct Tally<T = ()> {
     pub(super) bytes: usize,
     sharers: HashMap<Block, SmallVec<[T; 1]>>,
-}
-
-impl<T> Default for Tally<T> {
-    fn default() -> Self {
-        Self { bytes: 0, sharers: HashMap::new() }
-    }
 }
 
 impl<T: PartialEq> Tally<T> {

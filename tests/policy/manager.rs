@@ -317,3 +317,13 @@ fn nothing_is_lost_for_room_that_another_thread_is_freeing() -> Result<()> {
     assert!(manager.checkpoints().contains("x"));
     Ok(())
 }
+
+#[test]
+fn a_sample_that_is_not_kept_takes_no_room() -> Result<()> {
+    let manager = Manager::new(100);
+    let options = DatasetOptions::new().budget(manager.budget().clone());
+    let cache = options.build_fn([], |_: &u8| Ok((bytes(30), bytes(30))));
+    let (_weights, _served) = (manager.budget().charge(60)?, cache.get(&0)?);
+    assert_eq!((cache.stats().samples, manager.stats().live_bytes), (0, 60));
+    manager.budget().charge(40).map(drop)
+}

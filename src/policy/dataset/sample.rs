@@ -8,7 +8,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::super::tally::{Block, block_of, overhead};
-use crate::arena::{Budget, Charge};
+use crate::arena::{Account, Budget, Charge};
 use crate::tensor::{AnyTensor, Element, Memory, STORAGE_OVERHEAD, Tensor};
 
 /// What a load gives: a value that can say how much memory it keeps alive.
@@ -51,8 +51,9 @@ pub trait Sample: Send + Sync + 'static {
 pub struct Scale {
     own_bytes: usize,
     blocks: SmallVec<[Block; 2]>,
-    /// The budget to charge each tensor to. The first that does not fit takes it away.
-    adopter: Option<Budget>,
+    /// Storage that this budget counts is left off, and so is what fits there if the scale `may_charge`.
+    payer: Option<Budget>,
+    may_charge: bool,
 }
 
 impl Scale {
@@ -71,6 +72,13 @@ impl Scale {
     /// ```
     pub fn add_bytes(&mut self, bytes: usize) {
         self.own_bytes = self.own_bytes.saturating_add(bytes);
+    }
+
+    fn with(mut self, sample: &impl Sample) -> Self {
+        sample.weigh(&mut self);
+        self.blocks.sort_unstable();
+        self.blocks.dedup();
+        self
     }
 }
 
@@ -93,12 +101,8 @@ pub(super) struct Weight {
 impl Weight {
     /// An entry costs `entry_bytes` by itself, and stands beside the bookkeeping of the `others`.
     pub(super) fn of<V: Sample>(id: &impl Hash, sample: &V, others: usize, entry_bytes: usize) -> Self {
-        let (mut scale, mut id_bytes) = (Scale::default(), Length(0));
-        sample.weigh(&mut scale);
+        let (Scale { own_bytes, blocks, .. }, mut id_bytes) = (Scale::default().with(sample), Length(0));
         id.hash(&mut id_bytes);
-        let Scale { own_bytes, mut blocks, .. } = scale;
-        blocks.sort_unstable();
-        blocks.dedup();
         // A few handles and labels are bookkeeping. A large value, or one that points to nothing, is the data itself.
         let is_data = size_of::<V>() > HANDLES_BYTES || (own_bytes == 0 && blocks.is_empty());
         let (data, handles) = if is_data { (size_of::<V>().max(1), 0) } else { (0, size_of::<V>()) };
@@ -115,11 +119,12 @@ impl Weight {
 
     /// Has `budget` count the sample, if there is free room.
     pub(super) fn charge_if_free(&mut self, sample: &impl Sample, budget: &Budget) -> bool {
-        self.charge = budget.charge_if_free(self.own_bytes).filter(|_| {
-            let mut scale = Scale { adopter: Some(budget.clone()), ..Scale::default() };
-            sample.weigh(&mut scale);
-            scale.adopter.is_some()
-        });
+        let scale = |may_charge| Scale { payer: Some(budget.clone()), may_charge, ..Scale::default() };
+        let unpaid =
+            |may_charge| scale(may_charge).with(sample).blocks.iter().map(|block| block.1).sum::<usize>();
+        // Judged first, since a tensor stays charged for as long as it lives.
+        let fits = || self.blocks.is_empty() || (unpaid(false) <= budget.free_bytes() && unpaid(true) == 0);
+        self.charge = budget.charge_if_free(self.own_bytes).filter(|_| fits());
         self.charge.is_some()
     }
 }
@@ -139,10 +144,9 @@ impl Hasher for Length {
 
 impl<M: Memory + Send + Sync + 'static> Sample for AnyTensor<M> {
     fn weigh(&self, scale: &mut Scale) {
-        if self.storage_bytes() > 0 {
-            scale.blocks.push(block_of(self));
-            scale.adopter.take_if(|budget| !self.storage().account().cover_if_free(budget));
-        }
+        let is_paid = if scale.may_charge { Account::cover_if_free } else { Account::counts_in };
+        let is_unpaid = !scale.payer.iter().any(|payer| is_paid(self.storage().account(), payer));
+        scale.blocks.extend((is_unpaid && self.storage_bytes() > 0).then(|| block_of(self)));
     }
 }
 

@@ -179,7 +179,7 @@ impl<K: Id, V: Sample> Shared<K, V> {
             return Err(Admission::NoRoom);
         }
         let Some(budget) = &self.options.budget else { return Ok(weight) };
-        // Judged first: an attempt that fails leaves some of the sample's tensors charged.
+        // Nothing is evicted for a sample that could not fit even then.
         let may_evict = evict && bytes <= budget.free_bytes().saturating_add(self.held_bytes());
         while !weight.charge_if_free(sample, budget) {
             if !(may_evict && self.evict_idle(1)) {
