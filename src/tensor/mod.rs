@@ -36,6 +36,7 @@ mod memory;
 #[cfg(feature = "ndarray")]
 mod ndarray;
 mod opaque;
+mod parked;
 mod reshaping;
 mod storage;
 mod tile;
@@ -60,4 +61,5 @@ pub use device::DeviceMemory;
 pub(crate) use create::require_len;
 pub(crate) use geometry::{Geometry, checked_len};
 pub(crate) use memory::{Backend, Block, Operand};
+pub(crate) use parked::Parked;
 pub(crate) use storage::{STORAGE_OVERHEAD, Storage};

@@ -185,7 +185,7 @@ fn a_replacement_leaves_the_old_value_or_the_new() {
 
 #[test]
 fn a_preloading_cache_gives_everything_back() {
-    model(1, || {
+    model(2, || {
         let budget = Budget::new(2);
         let cache = options().budget(budget.clone()).build_fn(0..2, |_: &u8| bytes(1));
         cache.preload();

@@ -6,7 +6,6 @@ mod shelf;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::{Deref, DerefMut};
-use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -17,10 +16,9 @@ use shelf::Shelf;
 
 use super::{discard, tally};
 use crate::arena::{Budget, Charge, Holder};
-use crate::poison::{self, poison, unpoison};
 use crate::sync::Lock;
 use crate::tensor::{
-    AnyTensor, DefaultMemory, Device, Element, Memory, STORAGE_OVERHEAD, Storage, Tensor, checked_len,
+    AnyTensor, DefaultMemory, Device, Element, Memory, Parked, STORAGE_OVERHEAD, Storage, Tensor, checked_len,
 };
 use crate::{Error, Result};
 
@@ -44,34 +42,12 @@ pub struct Pool<M: Memory = DefaultMemory>(Arc<Depot<M>>);
 
 struct Depot<M: Memory> {
     /// Unshared, initialised, of `memory`, and counted by our budgets and no others.
-    shelf: Lock<Shelf<Idle<M>>>,
+    shelf: Lock<Shelf<(Parked<M>, Option<Charge>)>>,
     memory: M,
     memory_budgets: SmallVec<[Budget; 1]>,
     options: PoolOptions,
     /// The mark of the storage that it has allocated or adopted.
     number: usize,
-}
-
-/// In the order in which they must be dropped.
-type Idle<M> = (Poisoned, Storage<M>, Option<Charge>);
-
-/// While this lives, AddressSanitizer lets nobody touch a storage's bytes. In other builds it is empty.
-struct Poisoned([(usize, usize); poison::IS_SEEN as usize]);
-
-impl Poisoned {
-    fn new<M: Memory>(storage: &Storage<M>) -> Self {
-        Self(std::array::from_fn(|_| {
-            let host_bytes = if storage.memory().device() == Device::Host { storage.bytes() } else { 0 };
-            poison(ptr::without_provenance(storage.address() as usize), host_bytes);
-            (storage.address() as usize, host_bytes)
-        }))
-    }
-}
-
-impl Drop for Poisoned {
-    fn drop(&mut self) {
-        self.0.iter().for_each(|&(start, bytes)| unpoison(ptr::without_provenance(start), bytes));
-    }
 }
 
 impl Pool {
@@ -132,10 +108,7 @@ impl<M: Memory + Clone> Pool<M> {
         let bytes = checked_len(shape)? * size_of::<T>();
         let idle = self.0.shelf.lock().take(bytes);
         let tensor = match idle {
-            Some((poisoned, storage, _)) => {
-                drop(poisoned);
-                Tensor::from_storage(storage, shape, zeroed)?
-            }
+            Some((parked, _)) => Tensor::from_storage(parked.into_storage(), shape, zeroed)?,
             None => Tensor::from_storage(self.allocate(bytes)?, shape, false)?,
         };
         Ok(Pooled { tensor: Some(tensor), pool: self.clone() })
@@ -202,7 +175,7 @@ impl<M: Memory> Pool<M> {
         while shelf.total.pooled_bytes + shelf.overhead > room {
             displaced.extend(shelf.pop_coldest(None));
         }
-        shelf.put((Poisoned::new(&storage), storage, charge), bytes, overhead);
+        shelf.put((Parked::new(storage), charge), bytes, overhead);
         if !displaced.is_empty() {
             discard(shelf, displaced, self.0.budgets());
         }
@@ -272,7 +245,7 @@ impl<M: Memory> Depot<M> {
         while released < wanted_bytes
             && let Some(idle) = shelf.pop_coldest(None)
         {
-            released += idle.1.bytes();
+            released += idle.0.bytes();
             coldest.push(idle);
         }
         discard(shelf, coldest, self.budgets());
