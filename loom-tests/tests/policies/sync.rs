@@ -121,9 +121,10 @@ mod channel {
     }
 
     impl<T> Sender<T> {
-        pub fn send(&self, message: T) {
+        pub fn send(&self, message: T) -> Result<(), T> {
             lock(&self.0.0).0.push_back(message);
             self.0.1.notify_all();
+            Ok(())
         }
     }
 
