@@ -5,9 +5,8 @@ use std::sync::Mutex;
 use std::time::Instant;
 
 use tensorheap::device::{Block, CachingAllocator, SimulatedDriver, Stream};
+use tensorheap::trace::pytorch::{BlockId, Mode, Model};
 use tensorheap::trace::{AllocTrace, Event};
-
-use crate::pytorch::{BlockId, Mode, Model};
 
 /// Rounds alternate between the contenders, and the median is reported.
 const ROUNDS: usize = 15;
@@ -116,7 +115,7 @@ impl Contender for Mutex<Model> {
     type Block = BlockId;
 
     fn allocate(&self, stream: usize, bytes: usize) -> BlockId {
-        self.lock().unwrap().allocate(stream, bytes as u64)
+        self.lock().unwrap().allocate(stream, bytes as u64).expect("the model has ample memory")
     }
 
     fn free(&self, block: BlockId) {

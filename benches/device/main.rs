@@ -4,14 +4,12 @@
 //! those in `benches/traces`.
 
 mod hits;
-mod pytorch;
 
 use std::path::PathBuf;
 
 use tensorheap::Result;
+use tensorheap::trace::pytorch::{self, Mode};
 use tensorheap::trace::{AllocTrace, SimulationOptions};
-
-use pytorch::Mode;
 
 fn main() -> Result<()> {
     let (flags, named): (Vec<_>, Vec<_>) = std::env::args().skip(1).partition(|arg| arg.starts_with("--"));
@@ -45,8 +43,8 @@ fn print_memory(traces: &[(String, AllocTrace)]) -> Result<()> {
     for (name, trace) in traces {
         let ours = trace.simulate(&SimulationOptions::new())?;
         let peaks = [
-            pytorch::peak_reserved_bytes(trace, Mode::Default),
-            pytorch::peak_reserved_bytes(trace, Mode::Expandable),
+            pytorch::replay(trace, Mode::Default, None).peak_reserved_bytes,
+            pytorch::replay(trace, Mode::Expandable, None).peak_reserved_bytes,
             ours.peak_reserved_bytes,
             trace.simulate(&plain)?.peak_reserved_bytes,
         ];

@@ -35,6 +35,7 @@ mod jsonl;
 mod names;
 mod operators;
 mod plot;
+pub mod pytorch;
 mod record;
 mod remat;
 mod replay;

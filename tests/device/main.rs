@@ -4,9 +4,6 @@
 mod hazards;
 mod pages;
 mod programs;
-#[cfg(feature = "trace")]
-#[path = "../../benches/device/pytorch.rs"]
-mod pytorch;
 mod reports;
 mod script;
 #[cfg(feature = "trace")]

@@ -1,8 +1,8 @@
 //! The figures that the allocator must keep on recorded workloads, and PyTorch's on the same.
 
 use tensorheap::trace::AllocTrace;
+use tensorheap::trace::pytorch::{self, Mode};
 
-use crate::pytorch::{Mode, peak_reserved_bytes};
 use crate::simulate::simulate;
 
 /// Each trace, with the MiB that PyTorch's default and expandable modes reserve on it.
@@ -25,10 +25,11 @@ const GPU: [Reference; 8] = [
     ("../shared/traces/gpu/octree_train", [19894, 15918]),
 ];
 
-/// Opens a trace, on which the benchmark's model must give PyTorch's figures.
+/// Opens a trace, on which the model must give PyTorch's figures.
 fn open((path, reserved_mib): Reference) -> AllocTrace {
     let trace = AllocTrace::open(format!("{}/{path}.csv", env!("CARGO_MANIFEST_DIR"))).unwrap();
-    let modelled = [Mode::Default, Mode::Expandable].map(|mode| peak_reserved_bytes(&trace, mode));
+    let modelled =
+        [Mode::Default, Mode::Expandable].map(|mode| pytorch::replay(&trace, mode, None).peak_reserved_bytes);
     assert_eq!(modelled, reserved_mib.map(|mib| mib << 20), "{path}");
     trace
 }

@@ -4,6 +4,7 @@
 mod builder;
 mod estimate;
 mod plot;
+mod pytorch;
 mod read_csv;
 mod read_jsonl;
 mod record;
