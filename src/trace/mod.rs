@@ -22,37 +22,22 @@
 //! ```
 
 mod allocations;
-mod builder;
-mod csv;
-mod dtype;
-mod estimate;
 mod example;
-mod fit;
 mod input;
-mod inspect;
-mod json_line;
-mod jsonl;
 mod names;
 mod operators;
 mod plot;
 pub mod pytorch;
 mod record;
-mod remat;
-mod replay;
-mod rules;
 mod simulate;
 mod text;
-mod view;
 
 pub use allocations::{AllocTrace, Event};
-pub use builder::{Symbol, TraceBuilder};
-pub use estimate::{Change, Estimate};
-pub use fit::{Fit, Shortfall};
-pub use inspect::{Operator, TensorInfo};
-pub use operators::OpTrace;
+pub use operators::{
+    Change, Estimate, Fit, OpTrace, Operator, Rule, Shortfall, Symbol, TensorInfo, TraceBuilder,
+};
 pub use plot::Plot;
 pub use record::Recorder;
-pub use rules::Rule;
 pub use simulate::{Simulation, SimulationOptions};
 pub use text::{Bytes, Plain};
 

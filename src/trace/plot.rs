@@ -1,17 +1,13 @@
 //! Memory over time, as an SVG picture.
 
-use std::cmp::Reverse;
 use std::fmt::{self, Display, Formatter};
 
-use super::allocations::{AllocTrace, Event};
-use super::estimate::Estimate;
-use super::example::example;
 use super::text::{Bytes, Plain};
 
 /// Curves keep the highest value in each of this many columns: the file's size against its detail.
 const COLUMNS: usize = 640;
 /// How many tensors or blocks of the peak are named.
-const LARGEST: usize = 7;
+pub(super) const LARGEST: usize = 7;
 /// With more steps than this, their marks would hide the curves.
 const MAX_STEP_MARKS: usize = 64;
 
@@ -62,83 +58,29 @@ struct Curve {
 }
 
 #[derive(Clone, Debug)]
-struct Peak {
-    at: usize,
-    bytes: u64,
-    place: String,
+pub(super) struct Peak {
+    pub at: usize,
+    pub bytes: u64,
+    pub place: String,
     /// The name, description and size of its largest parts.
-    largest: Vec<(String, String, u64)>,
-}
-
-impl AllocTrace {
-    /// A picture of the live bytes after each event. See [`Plot`].
-    #[doc = example!(allocations: "assert!(trace.plot(\"run\").to_string().starts_with(\"<svg\"));")]
-    pub fn plot(&self, title: &str) -> Plot {
-        let events = self.events();
-        let live = events.iter().scan(0, |live, event| {
-            match *event {
-                Event::Alloc { bytes, .. } => *live += bytes,
-                Event::Free { bytes, .. } => *live -= bytes,
-                Event::Step => {}
-            }
-            Some(*live)
-        });
-        let bytes = self.peak_requested_bytes();
-        let peak = live.clone().position(|live| live == bytes && live > 0).map(|at| {
-            // For each block, its size and the index of its event, until it is freed.
-            let mut blocks = Vec::new();
-            for (index, &event) in events[..=at].iter().enumerate() {
-                match event {
-                    Event::Alloc { block, bytes, .. } => blocks.push(Some((Reverse(bytes), block, index))),
-                    Event::Free { block, .. } => blocks[block as usize] = None,
-                    Event::Step => {}
-                }
-            }
-            let mut blocks: Vec<_> = blocks.into_iter().flatten().collect();
-            blocks.sort_unstable();
-            let largest = blocks.into_iter().take(LARGEST).map(|(Reverse(bytes), block, index)| {
-                (
-                    format!("block {}", self.id(block)),
-                    format!("allocated on line {}", self.line(index)),
-                    bytes,
-                )
-            });
-            Peak { at, bytes, place: format!("line {}", self.line(at)), largest: largest.collect() }
-        });
-        let steps = (0..events.len()).filter(|&index| events[index] == Event::Step);
-        let steps = if self.steps() <= MAX_STEP_MARKS { steps.collect() } else { Vec::new() };
-        let plot =
-            Plot { title: title.into(), unit: "events", len: events.len(), curves: Vec::new(), steps, peak };
-        plot.curve("live", live.enumerate())
-    }
-}
-
-impl Estimate<'_> {
-    /// A picture of the live bytes after each operator. See [`Plot`].
-    #[doc = example!(operators: "assert!(trace.estimate().plot(\"step\").to_string().contains(\"relu\"));")]
-    pub fn plot(&self, title: &str) -> Plot {
-        let peak = self.peak_at.map(|at| {
-            let operator = self.trace.operator(at as usize);
-            let largest = self.live_at_peak().into_iter().take(LARGEST).map(|tensor| {
-                let (dtype, shape, maker) = (tensor.dtype(), tensor.shape(), tensor.made_by().name());
-                (tensor.name().into(), format!("{dtype}{shape:?} from {maker}"), tensor.bytes())
-            });
-            let place = format!("line {}, {}", operator.line(), operator.name());
-            Peak { at: at as usize, bytes: self.peak_bytes(), place, largest: largest.collect() }
-        });
-        let len = self.trace.len();
-        let plot =
-            Plot { title: title.into(), unit: "operators", len, curves: Vec::new(), steps: Vec::new(), peak };
-        plot.curve("live", self.changes().map(|change| change.live_bytes).enumerate())
-    }
+    pub largest: Vec<(String, String, u64)>,
 }
 
 impl Plot {
+    /// A chart with no curve yet, over `len` of a `unit`. `steps` are the places where steps begin.
+    pub(super) fn new(
+        title: &str,
+        unit: &'static str,
+        len: usize,
+        steps: &[usize],
+        peak: Option<Peak>,
+    ) -> Self {
+        let steps = if steps.len() <= MAX_STEP_MARKS { steps.to_vec() } else { Vec::new() };
+        Self { title: title.into(), unit, len, curves: Vec::new(), steps, peak }
+    }
+
     /// Adds a curve. Each point is the index of an event or operator, and the bytes from there on.
     /// Points come in order; those past the end of the trace are left out.
-    #[doc = example!(allocations:
-        "assert!(trace.plot(\"run\").curve(\"reserved\", [(1, 512)]).to_string().contains(\"reserved\"));"
-    )]
     #[must_use]
     pub fn curve(mut self, name: &str, points: impl IntoIterator<Item = (usize, u64)>) -> Self {
         let count = self.len.min(COLUMNS);

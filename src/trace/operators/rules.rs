@@ -1,11 +1,11 @@
 //! Users' own rules for what an operator needs.
 
 use super::dtype::Dtype;
-use super::input::Cause;
 use super::inspect::Operator;
 use super::jsonl::is_in_place;
-use super::operators::{Kind, Op, OpTrace, Output};
-use super::text::Quoted;
+use super::{Kind, Op, OpTrace, Output};
+use crate::trace::input::Cause;
+use crate::trace::text::Quoted;
 use crate::{Error, Result};
 
 /// What one call of an operator needs, where the trace does not say. See [`OpTrace::with_rule`].

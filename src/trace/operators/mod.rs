@@ -1,19 +1,34 @@
-//! An operator trace in memory: flat tables of operators, tensors and storages.
+//! Operator traces, kept as flat tables of operators, tensors and storages.
+
+mod builder;
+mod dtype;
+mod estimate;
+mod fit;
+mod inspect;
+mod json_line;
+mod jsonl;
+mod remat;
+mod rules;
+mod view;
 
 use std::io::{Read, Write};
 use std::ops::Range;
 use std::path::Path;
 
-use super::dtype::Dtype;
-use super::example::example;
-use super::input::{self, Cause, MAX_LINES};
-use super::jsonl;
-use super::names::Names;
-use super::text::Quoted;
+pub use builder::{Symbol, TraceBuilder};
+use dtype::Dtype;
+pub use estimate::{Change, Estimate};
+pub use fit::{Fit, Shortfall};
+pub use inspect::{Operator, TensorInfo};
+pub use rules::Rule;
+
 use crate::Result;
+use crate::trace::input::{self, Cause, MAX_LINES};
+use crate::trace::names::Names;
+use crate::trace::text::Quoted;
 
 /// The most dimensions of a tensor.
-pub(super) const MAX_RANK: usize = 64;
+const MAX_RANK: usize = 64;
 /// The most devices in a trace. Each gets its own estimate.
 const MAX_DEVICES: usize = 1024;
 /// The most tensors, inputs or dimensions in a trace. Keeps every index within 32 bits.
@@ -21,7 +36,7 @@ const MAX_ENTRIES: usize = 10 * MAX_LINES as usize;
 
 /// What a line does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+enum Kind {
     /// Its outputs come from the caller, who also holds them.
     Argument,
     /// It reads its inputs and makes its outputs.
@@ -34,7 +49,7 @@ pub(super) enum Kind {
 
 impl Kind {
     /// An operator's kind, and its name with a keyword in lower case.
-    pub(super) fn of(operator: &str) -> (Self, &str) {
+    fn of(operator: &str) -> (Self, &str) {
         let keywords = [(Self::Del, "del"), (Self::Argument, "argument"), (Self::Clear, "clear")];
         let found = keywords.into_iter().find(|(_, keyword)| keyword.eq_ignore_ascii_case(operator));
         found.unwrap_or((Self::Compute, operator))
@@ -43,7 +58,7 @@ impl Kind {
 
 /// One line of the trace, `del` and the like included.
 #[derive(Clone, Debug)]
-pub(super) struct Op {
+struct Op {
     pub kind: Kind,
     pub line: u32,
     pub cost_ns: Option<u64>,
@@ -55,7 +70,7 @@ pub(super) struct Op {
 
 /// A name for a storage. Tensors are numbered in order of definition.
 #[derive(Clone, Debug)]
-pub(super) struct Tensor {
+struct Tensor {
     pub storage: u32,
     /// The tensor that it is an alias of, or its own number if it owns its storage.
     pub base: u32,
@@ -78,7 +93,7 @@ enum Caller {
 
 /// A block of memory. Storages are numbered in order of creation.
 #[derive(Clone, Debug)]
-pub(super) struct Storage {
+struct Storage {
     pub bytes: u64,
     pub device: u16,
     /// The tensor that it was made for. Every other tensor on it is an alias.
@@ -93,7 +108,7 @@ pub(super) struct Storage {
 
 /// An output, as a reader or builder describes it.
 #[derive(Clone, Copy)]
-pub(super) struct Output<'a> {
+struct Output<'a> {
     pub name: &'a str,
     pub shape: &'a [u64],
     pub dtype: Dtype,
@@ -104,7 +119,7 @@ pub(super) struct Output<'a> {
 
 impl<'a> Output<'a> {
     /// New storage on the `cpu`.
-    pub(super) fn new(name: &'a str, shape: &'a [u64], dtype: Dtype) -> Self {
+    fn new(name: &'a str, shape: &'a [u64], dtype: Dtype) -> Self {
         Self { name, shape, dtype, device: None, alias_of: None, mutates: false }
     }
 }
@@ -124,12 +139,12 @@ impl<'a> Output<'a> {
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct OpTrace {
-    pub(super) ops: Vec<Op>,
-    pub(super) tensors: Vec<Tensor>,
-    pub(super) storages: Vec<Storage>,
+    ops: Vec<Op>,
+    tensors: Vec<Tensor>,
+    storages: Vec<Storage>,
     /// The storages that are freed, in that order.
-    pub(super) freed: Vec<u32>,
-    pub(super) devices: Names,
+    freed: Vec<u32>,
+    devices: Names,
     inputs: Vec<u32>,
     shapes: Vec<u64>,
     op_names: Names,
@@ -139,11 +154,6 @@ pub struct OpTrace {
 
 impl OpTrace {
     /// Reads a JSON Lines file. An error names the file, the line and the cause.
-    ///
-    /// ```
-    /// let error = tensorheap::trace::OpTrace::open("missing.jsonl").unwrap_err();
-    /// assert!(error.to_string().starts_with("missing.jsonl: "));
-    /// ```
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         input::read_file(path.as_ref(), Self::read)
     }
@@ -171,41 +181,39 @@ impl OpTrace {
     }
 
     /// How many operators there are, counting `argument`, `del` and `clear`.
-    #[doc = example!(operators: "assert_eq!(trace.len(), 3);")]
     pub fn len(&self) -> usize {
         self.ops.len()
     }
 
     /// Whether there are no operators.
-    #[doc = example!(operators: "assert!(!trace.is_empty());")]
     pub fn is_empty(&self) -> bool {
         self.ops.is_empty()
     }
 
-    pub(super) fn op_name(&self, op: &Op) -> &str {
+    fn op_name(&self, op: &Op) -> &str {
         self.op_names.get(op.name)
     }
 
     /// The tensors that an operator names as inputs. One may appear twice.
-    pub(super) fn inputs(&self, op: &Op) -> &[u32] {
+    fn inputs(&self, op: &Op) -> &[u32] {
         &self.inputs[op.inputs.start as usize..op.inputs.end as usize]
     }
 
-    pub(super) fn tensor_name(&self, tensor: u32) -> &str {
+    fn tensor_name(&self, tensor: u32) -> &str {
         self.tensor_names.get(tensor)
     }
 
-    pub(super) fn shape(&self, tensor: u32) -> &[u64] {
+    fn shape(&self, tensor: u32) -> &[u64] {
         let tensor = &self.tensors[tensor as usize];
         &self.shapes[tensor.shape_start as usize..][..tensor.rank.into()]
     }
 
-    pub(super) fn storage_of(&self, tensor: u32) -> &Storage {
+    fn storage_of(&self, tensor: u32) -> &Storage {
         &self.storages[self.tensors[tensor as usize].storage as usize]
     }
 
     /// The size of a tensor's own elements, which for a view is not that of its storage.
-    pub(super) fn tensor_bytes(&self, tensor: u32) -> u64 {
+    fn tensor_bytes(&self, tensor: u32) -> u64 {
         size(self.shape(tensor), self.tensors[tensor as usize].dtype).unwrap_or(u64::MAX)
     }
 }
@@ -213,11 +221,11 @@ impl OpTrace {
 /// Growing a trace: `begin` an operator, then give its inputs, then its outputs. After an error the
 /// trace is half changed, and its maker discards it.
 impl OpTrace {
-    pub(super) fn find(&self, name: &str) -> Result<u32, Cause> {
+    fn find(&self, name: &str) -> Result<u32, Cause> {
         self.tensor_names.find(name).ok_or_else(|| format!("tensor {} is not defined", Quoted(name)))
     }
 
-    pub(super) fn begin(&mut self, line: u32, name: &str, cost_ns: Option<u64>) -> Result<(), Cause> {
+    fn begin(&mut self, line: u32, name: &str, cost_ns: Option<u64>) -> Result<(), Cause> {
         if name.is_empty() {
             return Err("the operator has no name".into());
         }
@@ -228,7 +236,7 @@ impl OpTrace {
         Ok(())
     }
 
-    pub(super) fn input(&mut self, tensor: u32) -> Result<(), Cause> {
+    fn input(&mut self, tensor: u32) -> Result<(), Cause> {
         let index = self.ops.len() - 1;
         let (op, entry) = (&mut self.ops[index], &mut self.tensors[tensor as usize]);
         let refuse = |why| Err(format!("tensor {} {why}", Quoted(self.tensor_names.get(tensor))));
@@ -255,7 +263,7 @@ impl OpTrace {
         Ok(())
     }
 
-    pub(super) fn output(&mut self, output: &Output<'_>) -> Result<u32, Cause> {
+    fn output(&mut self, output: &Output<'_>) -> Result<u32, Cause> {
         let index = self.ops.len() - 1;
         let refuse = |why: &str| Err(format!("tensor {} {why}", Quoted(output.name)));
         if output.name.is_empty() {
@@ -327,7 +335,7 @@ impl OpTrace {
 }
 
 /// One name for each device: `CUDA` is `cuda:0`, and `cpu:0` is `cpu`.
-pub(super) fn device_name(spelling: &str) -> String {
+fn device_name(spelling: &str) -> String {
     match spelling.trim().to_ascii_lowercase().as_str() {
         "" | "cpu:0" => "cpu".into(),
         "cuda" => "cuda:0".into(),

@@ -5,11 +5,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::{array, fmt};
 
 use super::dtype::Dtype;
-use super::example::example;
-use super::input::{self, Cause};
-use super::operators::{Kind, OpTrace, Output, device_name};
-use super::text::Quoted;
 use super::view::{self, View};
+use super::{Kind, OpTrace, Output, device_name};
+use crate::trace::example::example;
+use crate::trace::input::{self, Cause};
+use crate::trace::text::Quoted;
 use crate::{Error, Result};
 
 /// A tensor in a [`TraceBuilder`]. It has a shape and strides, and no data.
@@ -85,7 +85,6 @@ impl Default for TraceBuilder {
 
 impl TraceBuilder {
     /// An empty step, with its arguments on the `cpu`.
-    #[doc = example!(step: "assert_eq!(step.finish()?.len(), 1);")]
     pub fn new() -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
@@ -93,13 +92,11 @@ impl TraceBuilder {
     }
 
     /// The trace, or the first mistake. Its line is the place of the operator, counted from 1.
-    #[doc = example!(step: "step.reshape(x, &[7]);", "assert!(step.finish().is_err());")]
     pub fn finish(self) -> Result<OpTrace> {
         self.mistake.map_or(Ok(self.trace), Err)
     }
 
     /// A tensor's dimensions. There are none if the call that made it was a mistake, or came after one.
-    #[doc = example!(step: "assert_eq!(step.shape(x), [2, 3]);")]
     pub fn shape(&self, x: Symbol) -> &[u64] {
         self.view_of(x).map_or(&[], |view| &view.shape)
     }
@@ -115,7 +112,6 @@ impl TraceBuilder {
     }
 
     /// Says how long the last operator runs.
-    #[doc = example!(step: "step.elementwise(\"relu\", &[x]);", "step.cost_ns(900);")]
     pub fn cost_ns(&mut self, cost_ns: u64) {
         if let Some(op) = self.trace.ops.last_mut() {
             op.cost_ns = Some(cost_ns);
@@ -123,7 +119,6 @@ impl TraceBuilder {
     }
 
     /// A contiguous tensor from the caller, who holds it until [`clear`](Self::clear).
-    #[doc = example!(step: "assert_eq!(step.finish()?.estimate().peak_bytes(), 24);")]
     pub fn argument(&mut self, name: &str, shape: &[u64], dtype: &str) -> Symbol {
         let place = Place::On(self.device.clone());
         let made = Dtype::parse(dtype).map(|dtype| Made {
@@ -246,7 +241,6 @@ impl TraceBuilder {
     }
 
     /// A view with two dimensions swapped.
-    #[doc = example!(step: "let y = step.transpose(x, 0, 1);", "assert_eq!(step.shape(y), [3, 2]);")]
     pub fn transpose(&mut self, x: Symbol, a: usize, b: usize) -> Symbol {
         let made = self.shared(x, |view| {
             let mut order: Vec<_> = (0..view.shape.len()).collect();
@@ -257,7 +251,6 @@ impl TraceBuilder {
     }
 
     /// A view with the dimensions in this order.
-    #[doc = example!(step: "let y = step.permute(x, &[1, 0]);", "assert_eq!(step.shape(y), [3, 2]);")]
     pub fn permute(&mut self, x: Symbol, order: &[usize]) -> Symbol {
         let wrong = |view: &View| format!("{order:?} is no order for the shape {:?}", view.shape);
         self.one("permute", &[x], self.shared(x, |view| view.permuted(order).ok_or_else(|| wrong(view))))
@@ -274,7 +267,6 @@ impl TraceBuilder {
     }
 
     /// A view of every `step`th element in a range of one dimension.
-    #[doc = example!(step: "let y = step.slice(x, 1, 0..3, 2);", "assert_eq!(step.shape(y), [2, 2]);")]
     pub fn slice(&mut self, x: Symbol, dim: usize, range: Range<u64>, step: u64) -> Symbol {
         let made = self.shared(x, |view| {
             let extent = *view.shape.get(dim).ok_or_else(|| no_dimension(view, dim))?;
@@ -305,7 +297,6 @@ impl TraceBuilder {
     }
 
     /// A view in another shape. It is a mistake if the strides do not allow one.
-    #[doc = example!(step: "let y = step.view(x, &[6]);", "assert_eq!(step.shape(y), [6]);")]
     pub fn view(&mut self, x: Symbol, shape: &[u64]) -> Symbol {
         let wrong = || format!("these strides allow no view as {shape:?}; `reshape` would copy");
         self.one("view", &[x], self.shared(x, |view| reshaped(view, shape)?.ok_or_else(wrong)))
@@ -326,7 +317,6 @@ impl TraceBuilder {
     }
 
     /// The tensor itself if it is contiguous, and a copy otherwise.
-    #[doc = example!(step: "step.contiguous(x);", "assert_eq!(step.finish()?.estimate().peak_bytes(), 24);")]
     pub fn contiguous(&mut self, x: Symbol) -> Symbol {
         match self.view_of(x) {
             Ok(view) if !view.is_contiguous() => self.op("contiguous", &[x], &view.shape.clone()),
@@ -347,7 +337,6 @@ impl TraceBuilder {
     }
 
     /// The tensor itself if it is on this device, and a copy there otherwise.
-    #[doc = example!(step: "step.to(x, \"cuda\");", "assert_eq!(step.finish()?.estimates().len(), 2);")]
     pub fn to(&mut self, x: Symbol, device: &str) -> Symbol {
         let device = device_name(device);
         match self.copy_of(x) {

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use super::Fit;
-use super::operators::{Kind, Op, OpTrace};
+use super::{Kind, Op, OpTrace};
 use crate::remat::{Graph, Origin, Restore, ValueId};
 
 /// An argument up to this fraction of the budget is small, like a running statistic.

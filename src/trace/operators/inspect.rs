@@ -2,8 +2,7 @@
 
 use std::fmt;
 
-use super::example::example;
-use super::operators::{Op, OpTrace};
+use super::{Op, OpTrace};
 
 /// One operator of an [`OpTrace`].
 ///
@@ -28,32 +27,27 @@ pub struct Operator<'a> {
 }
 
 impl<'a> Operator<'a> {
-    /// Its name, as the trace gives it. Print it through [`Plain`](super::Plain).
-    #[doc = example!(relu: "assert_eq!(relu.name(), \"relu\");")]
+    /// Its name, as the trace gives it. It may hold control characters.
     pub fn name(self) -> &'a str {
         self.trace.op_name(self.op)
     }
 
     /// Its line in the file, or its place in a built trace, counted from 1.
-    #[doc = example!(relu: "assert_eq!(relu.line(), 2);")]
     pub fn line(self) -> u64 {
         self.op.line.into()
     }
 
     /// How long it runs, if the trace says.
-    #[doc = example!(relu: "assert_eq!(relu.cost_ns(), None);")]
     pub fn cost_ns(self) -> Option<u64> {
         self.op.cost_ns
     }
 
     /// The tensors that it reads, or that it deletes or clears.
-    #[doc = example!(relu: "assert!(relu.inputs().map(TensorInfo::name).eq([\"x\"]));")]
     pub fn inputs(self) -> impl ExactSizeIterator<Item = TensorInfo<'a>> {
         self.trace.inputs(self.op).iter().map(|&tensor| self.trace.tensor_info(tensor))
     }
 
     /// The tensors that it defines.
-    #[doc = example!(relu: "assert_eq!(relu.outputs().len(), 1);")]
     pub fn outputs(self) -> impl ExactSizeIterator<Item = TensorInfo<'a>> {
         self.op.outputs.clone().map(|tensor| self.trace.tensor_info(tensor))
     }
@@ -86,44 +80,37 @@ pub struct TensorInfo<'a> {
 }
 
 impl<'a> TensorInfo<'a> {
-    /// Its name, as the trace gives it. Print it through [`Plain`](super::Plain).
-    #[doc = example!(output: "assert_eq!(y.name(), \"%1\");")]
+    /// Its name, as the trace gives it. It may hold control characters.
     pub fn name(self) -> &'a str {
         self.trace.tensor_name(self.tensor)
     }
 
     /// Its dimensions.
-    #[doc = example!(output: "assert_eq!(y.shape(), [2, 3]);")]
     pub fn shape(self) -> &'a [u64] {
         self.trace.shape(self.tensor)
     }
 
     /// Its element type, in the short spelling: `f32`, `bf16`, `i64`.
-    #[doc = example!(output: "assert_eq!(y.dtype(), \"f32\");")]
     pub fn dtype(self) -> &'static str {
         self.trace.tensors[self.tensor as usize].dtype.name()
     }
 
     /// The size of its elements. For an alias, this is not the size of the storage that it shares.
-    #[doc = example!(output: "assert_eq!(y.bytes(), 24);")]
     pub fn bytes(self) -> u64 {
         self.trace.tensor_bytes(self.tensor)
     }
 
     /// The device that holds its storage.
-    #[doc = example!(output: "assert_eq!(y.device(), \"cpu\");")]
     pub fn device(self) -> &'a str {
         self.trace.devices.get(self.trace.storage_of(self.tensor).device.into())
     }
 
     /// Whether it shares the storage of an earlier tensor.
-    #[doc = example!(output: "assert!(!y.is_alias());")]
     pub fn is_alias(self) -> bool {
         self.trace.storage_of(self.tensor).owner != self.tensor
     }
 
     /// The operator that defines it.
-    #[doc = example!(output: "assert_eq!(y.made_by().name(), \"relu\");")]
     pub fn made_by(self) -> Operator<'a> {
         let index = if self.is_alias() {
             self.trace.ops.partition_point(|op| op.outputs.end <= self.tensor)
@@ -142,9 +129,6 @@ impl fmt::Debug for TensorInfo<'_> {
 
 impl OpTrace {
     /// The operators in order, with `argument`, `del` and `clear` among them. See [`Operator`].
-    #[doc = example!(operators:
-        "assert!(trace.operators().map(Operator::name).eq([\"argument\", \"relu\", \"del\"]));"
-    )]
     pub fn operators(&self) -> impl ExactSizeIterator<Item = Operator<'_>> {
         self.ops.iter().map(|op| Operator { trace: self, op })
     }

@@ -4,9 +4,9 @@ use std::io::{self, BufWriter, Read, Write};
 
 use csv::{ByteRecord, Reader, ReaderBuilder, Terminator};
 
-use super::allocations::{AllocTrace, Event, Rows};
-use super::input::{self, BARE_CR, Cause, Lines, MAX_LINE_BYTES};
-use super::text::Quoted;
+use super::{AllocTrace, Event, Rows};
+use crate::trace::input::{self, BARE_CR, Cause, Lines, MAX_LINE_BYTES};
+use crate::trace::text::Quoted;
 use crate::{Error, Result};
 
 const HEADER: &str = "event,id,bytes,stream";

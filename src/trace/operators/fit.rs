@@ -4,8 +4,9 @@ use std::fmt;
 
 use super::estimate::Estimate;
 use super::inspect::Operator;
-use super::text::{Bytes, Quoted};
-use super::{remat, saturate};
+use super::remat;
+use crate::trace::saturate;
+use crate::trace::text::{Bytes, Quoted};
 use crate::{Error, OutOfMemory};
 
 /// What it costs to fit a budget. See [`Estimate::fit`].

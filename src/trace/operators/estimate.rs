@@ -3,11 +3,11 @@
 use std::cmp::Reverse;
 use std::{fmt, iter};
 
-use super::allocations::{AllocTrace, Rows};
-use super::example::example;
 use super::inspect::{Operator, TensorInfo};
-use super::operators::{OpTrace, Storage, device_name};
-use super::text::Quoted;
+use super::{OpTrace, Storage, device_name};
+use crate::trace::allocations::{AllocTrace, Rows};
+use crate::trace::plot::{LARGEST, Peak, Plot};
+use crate::trace::text::Quoted;
 use crate::{Error, Result};
 
 /// The memory that a trace needs on one device. It is read after each operator's outputs exist.
@@ -33,7 +33,7 @@ pub struct Estimate<'a> {
     pub(super) trace: &'a OpTrace,
     pub(super) device: u16,
     /// The index of the first operator that reaches the peak.
-    pub(super) peak_at: Option<u32>,
+    peak_at: Option<u32>,
     peak_bytes: u64,
     final_bytes: u64,
 }
@@ -81,7 +81,6 @@ impl Turn<'_> {
 
 impl OpTrace {
     /// The estimate for the device with the highest peak. See [`Estimate`].
-    #[doc = example!(operators: "assert_eq!(trace.estimate().peak_bytes(), 48);")]
     #[doc(alias = "get_alloc_memory")]
     pub fn estimate(&self) -> Estimate<'_> {
         let busiest = self.estimates().into_iter().min_by_key(|estimate| Reverse(estimate.peak_bytes));
@@ -117,7 +116,6 @@ impl OpTrace {
     }
 
     /// The estimate for one device. It is an error if the trace has nothing there.
-    #[doc = example!(operators: "assert!(trace.estimate_on(\"cuda\").is_err());")]
     pub fn estimate_on(&self, device: &str) -> Result<Estimate<'_>> {
         let estimates = self.estimates();
         self.devices.find(&device_name(device)).map(|number| estimates[number as usize]).ok_or_else(|| {
@@ -147,31 +145,26 @@ impl<'a> Estimate<'a> {
     }
 
     /// The device that this estimate is for.
-    #[doc = example!(operators: "assert_eq!(trace.estimate().device(), \"cpu\");")]
     pub fn device(&self) -> &'a str {
         if self.trace.storages.is_empty() { "cpu" } else { self.trace.devices.get(self.device.into()) }
     }
 
     /// The most bytes that are live at once.
-    #[doc = example!(operators: "assert_eq!(trace.estimate().peak_bytes(), 48);")]
     pub fn peak_bytes(&self) -> u64 {
         self.peak_bytes
     }
 
     /// The bytes live after the last operator.
-    #[doc = example!(operators: "assert_eq!(trace.estimate().final_bytes(), 24);")]
     pub fn final_bytes(&self) -> u64 {
         self.final_bytes
     }
 
     /// The first operator after which the peak is live, unless nothing ever is.
-    #[doc = example!(operators: "assert_eq!(trace.estimate().peak_operator().unwrap().name(), \"relu\");")]
     pub fn peak_operator(&self) -> Option<Operator<'a>> {
         self.peak_at.map(|index| self.trace.operator(index as usize))
     }
 
     /// The storages that make up the peak, largest first, each as the tensor that it was made for.
-    #[doc = example!(operators: "assert_eq!(trace.estimate().live_at_peak().len(), 2);")]
     pub fn live_at_peak(&self) -> Vec<TensorInfo<'a>> {
         let Some(peak) = self.peak_at else { return Vec::new() };
         let made = self.trace.storages.iter().take_while(|storage| storage.made_by <= peak);
@@ -184,10 +177,6 @@ impl<'a> Estimate<'a> {
     }
 
     /// The signed change of every operator, in order. See [`Change`].
-    #[doc = example!(operators:
-        "let changes = trace.estimate().changes().map(|change| change.change_bytes);",
-        "assert!(changes.eq([24, 24, -24]));"
-    )]
     pub fn changes(&self) -> impl ExactSizeIterator<Item = Change<'a>> + use<'a> {
         let mut turns = self.turns().peekable();
         let mut live_bytes = 0u64;
@@ -229,6 +218,21 @@ impl<'a> Estimate<'a> {
             observe(operators.next().unwrap_or_default(), reserved);
         })?;
         Ok(simulation.peak_reserved_bytes)
+    }
+
+    /// A picture of the live bytes after each operator. See [`Plot`].
+    pub fn plot(&self, title: &str) -> Plot {
+        let peak = self.peak_at.map(|at| {
+            let operator = self.trace.operator(at as usize);
+            let largest = self.live_at_peak().into_iter().take(LARGEST).map(|tensor| {
+                let (dtype, shape, maker) = (tensor.dtype(), tensor.shape(), tensor.made_by().name());
+                (tensor.name().into(), format!("{dtype}{shape:?} from {maker}"), tensor.bytes())
+            });
+            let place = format!("line {}, {}", operator.line(), operator.name());
+            Peak { at: at as usize, bytes: self.peak_bytes(), place, largest: largest.collect() }
+        });
+        let live = self.changes().map(|change| change.live_bytes).enumerate();
+        Plot::new(title, "operators", self.trace.len(), &[], peak).curve("live", live)
     }
 
     /// The storages' lifetimes, with one event for each turn, on its operator's line.

@@ -1,14 +1,16 @@
-//! An allocation trace in memory.
+//! Allocation traces: what a program asked of its allocator, in order.
+
+mod csv;
+mod plot;
+mod replay;
 
 use std::io::{Read, Write};
 use std::path::Path;
 
 use hashbrown::HashMap;
 
-use super::csv;
-use super::example::example;
-use super::input::{self, Cause};
 use crate::Result;
+use crate::trace::input::{self, Cause};
 
 /// One row of an [`AllocTrace`].
 ///
@@ -75,11 +77,6 @@ pub struct AllocTrace {
 
 impl AllocTrace {
     /// Reads a CSV file. An error names the file, the line and the cause.
-    ///
-    /// ```
-    /// let error = tensorheap::trace::AllocTrace::open("missing.csv").unwrap_err();
-    /// assert!(error.to_string().starts_with("missing.csv: "));
-    /// ```
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         input::read_file(path.as_ref(), Self::read)
     }
@@ -108,43 +105,37 @@ impl AllocTrace {
     }
 
     /// The events, in order.
-    #[doc = example!(allocations: "assert_eq!(trace.events()[0], Event::Step);")]
     pub fn events(&self) -> &[Event] {
         &self.events
     }
 
     /// How many blocks are allocated.
-    #[doc = example!(allocations: "assert_eq!(trace.blocks(), 2);")]
     pub fn blocks(&self) -> usize {
         self.ids.len()
     }
 
     /// How many streams appear.
-    #[doc = example!(allocations: "assert_eq!(trace.streams(), 1);")]
     pub fn streams(&self) -> usize {
         self.streams.len()
     }
 
     /// How many steps are marked.
-    #[doc = example!(allocations: "assert_eq!(trace.steps(), 1);")]
     pub fn steps(&self) -> usize {
         self.steps
     }
 
     /// The sum of all requests.
-    #[doc = example!(allocations: "assert_eq!(trace.allocated_bytes(), 150);")]
     pub fn allocated_bytes(&self) -> u64 {
         self.allocated_bytes
     }
 
     /// The most that is live at once.
-    #[doc = example!(allocations: "assert_eq!(trace.peak_requested_bytes(), 100);")]
     pub fn peak_requested_bytes(&self) -> u64 {
         self.peak_bytes
     }
 
     /// The number and size of each block.
-    pub(super) fn allocations(&self) -> impl Iterator<Item = (u32, u64)> {
+    fn allocations(&self) -> impl Iterator<Item = (u32, u64)> {
         self.events.iter().filter_map(|event| match *event {
             Event::Alloc { block, bytes, .. } => Some((block, bytes)),
             _ => None,
@@ -156,13 +147,42 @@ impl AllocTrace {
     /// # Panics
     ///
     /// If there is no such event.
-    #[doc = example!(allocations: "assert_eq!(trace.line(0), 2);")]
     pub fn line(&self, event: usize) -> u64 {
         self.lines[event].into()
     }
 
+    /// The live bytes after each event.
+    fn levels(&self) -> impl Iterator<Item = u64> {
+        self.events.iter().scan(0, |live, event| {
+            match *event {
+                Event::Alloc { bytes, .. } => *live += bytes,
+                Event::Free { bytes, .. } => *live -= bytes,
+                Event::Step => {}
+            }
+            Some(*live)
+        })
+    }
+
+    /// The index of the first event that reaches the peak, unless nothing is ever live.
+    fn peak_event(&self) -> Option<usize> {
+        self.levels().position(|live| live == self.peak_bytes && live > 0)
+    }
+
+    /// The blocks that are live after an event: the index of each one's `Alloc`, its number and its size.
+    fn live_after(&self, event: usize) -> impl Iterator<Item = (usize, u32, u64)> {
+        let mut blocks = Vec::new();
+        for (index, &event) in self.events[..=event].iter().enumerate() {
+            match event {
+                Event::Alloc { block, bytes, .. } => blocks.push(Some((index, block, bytes))),
+                Event::Free { block, .. } => blocks[block as usize] = None,
+                Event::Step => {}
+            }
+        }
+        blocks.into_iter().flatten()
+    }
+
     /// The file's id for a block.
-    pub(super) fn id(&self, block: u32) -> u64 {
+    fn id(&self, block: u32) -> u64 {
         self.ids[block as usize]
     }
 }

@@ -6,10 +6,10 @@ use serde::Serialize;
 use smallvec::SmallVec;
 
 use super::dtype::Dtype;
-use super::input::{BARE_CR, Cause, Lines};
 use super::json_line::{Line, Slot};
-use super::operators::{Kind, OpTrace, Output};
-use super::text::{Plain, Quoted};
+use super::{Kind, OpTrace, Output};
+use crate::trace::input::{BARE_CR, Cause, Lines};
+use crate::trace::text::{Plain, Quoted};
 use crate::{Error, Result};
 
 pub(super) fn read(reader: &mut dyn Read) -> Result<OpTrace> {

@@ -5,7 +5,7 @@ use std::hint::black_box;
 use std::ptr::NonNull;
 use std::time::{Duration, Instant};
 
-use super::allocations::{AllocTrace, Event};
+use super::{AllocTrace, Event};
 use crate::{Error, OutOfMemory, Result};
 
 /// What PyTorch's CPU allocator asks for.
@@ -99,7 +99,7 @@ impl<A: GlobalAlloc> Blocks<'_, A> {
     fn refusal(&self, bytes: u64) -> Error {
         let live = self.trace.allocations().filter(|&(block, _)| self.live[block as usize].is_some());
         let live = Some(live.map(|(_, bytes)| bytes as usize).sum());
-        OutOfMemory { requested: super::saturate(bytes), live, ..Default::default() }.into()
+        OutOfMemory { requested: crate::trace::saturate(bytes), live, ..Default::default() }.into()
     }
 }
 

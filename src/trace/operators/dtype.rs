@@ -1,7 +1,7 @@
 //! Element types, by the names that frameworks give them.
 
-use super::input::Cause;
-use super::text::Quoted;
+use crate::trace::input::Cause;
+use crate::trace::text::Quoted;
 
 /// Each type's size in bytes, and its spellings with our own first. The commonest types come first.
 const TYPES: &[(u8, &[&str])] = &[
