@@ -1,4 +1,4 @@
-//! What both readers share: their limits, and opening a file.
+//! What the readers share: their limits, and opening a file.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
@@ -17,6 +17,7 @@ pub(super) const MAX_TOTAL_BYTES: u64 = 1 << 62;
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 pub(super) const BARE_CR: &str = "lines end in a bare CR; save the trace with LF or CRLF";
+pub(super) const BINARY: &str = "the file is not UTF-8 text: it holds zero bytes";
 
 /// Why a line is wrong. The reader adds which line, and which file.
 pub(super) type Cause = String;
@@ -31,6 +32,19 @@ pub(super) fn add_block(total: u64, bytes: u64) -> Result<u64, Cause> {
         return Err("the trace allocates more than the limit of 4 EiB in all".into());
     }
     Ok(total)
+}
+
+/// For a table that could not grow. The tables that grow with a file all ask first, so that none aborts.
+#[cold]
+pub(super) fn no_memory<E>(_: E) -> Cause {
+    "there is not enough memory to read on".into()
+}
+
+#[inline]
+pub(super) fn push<T>(table: &mut Vec<T>, item: T) -> Result<(), Cause> {
+    table.try_reserve(1).map_err(no_memory)?;
+    table.push(item);
+    Ok(())
 }
 
 /// Runs `read` on a file, and names the file in any error.

@@ -4,8 +4,9 @@
 //! |---|---|---|---|
 //! | [`AllocTrace`] | allocations and frees | CSV, or a [`Recorder`] | replay, on the host or a simulated device |
 //! | [`OpTrace`] | operators and their tensors | JSON Lines, or a [`TraceBuilder`] | an [`Estimate`] of a step's memory |
+//! | [`snapshot`] | a GPU's blocks, their history and stacks | PyTorch's pickles | explaining why it ran out |
 //!
-//! Either can be drawn as a [`Plot`]. The `tensorheap` command offers all of it for files.
+//! Each can be drawn as a [`Plot`]. The `tensorheap` command offers all of it for files.
 //!
 //! ```
 //! use tensorheap::trace::{Bytes, TraceBuilder};
@@ -24,6 +25,7 @@
 mod allocations;
 mod example;
 mod input;
+mod kind;
 mod names;
 mod operators;
 mod plot;
@@ -32,9 +34,9 @@ mod record;
 mod simulate;
 mod text;
 
-pub use allocations::{AllocTrace, Event};
+pub use allocations::{AllocTrace, Event, snapshot};
 pub use operators::{
-    Change, Estimate, Fit, OpTrace, Operator, Rule, Shortfall, Symbol, TensorInfo, TraceBuilder,
+    Change, Estimate, Fit, OpTrace, Operator, Role, Rule, Shortfall, Symbol, TensorInfo, TraceBuilder,
 };
 pub use plot::Plot;
 pub use record::Recorder;

@@ -1,9 +1,17 @@
 //! Distinct strings, numbered from 0 and stored end to end.
+//!
+//! The interner crates abort when memory runs out, and are slower on numbered names.
 
 use std::hash::BuildHasher;
 
 use hashbrown::hash_table::Entry;
 use hashbrown::{DefaultHashBuilder, HashTable};
+
+use super::input::{self, Cause};
+
+/// A table holds this much text, and [`BYTES_PER_NAME`] more for each name.
+const SPARE_BYTES: usize = 256 << 20;
+const BYTES_PER_NAME: usize = 64;
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Names {
@@ -32,18 +40,23 @@ impl Names {
     }
 
     /// The name's number, and whether the name is new.
-    pub(super) fn insert(&mut self, name: &str) -> (u32, bool) {
+    pub(super) fn insert(&mut self, name: &str) -> Result<(u32, bool), Cause> {
         let Self { text, ends, table, hasher } = self;
         let hash = hash(hasher, name);
         let same = |&(other, number): &(u32, u32)| other == hash && slice(text, ends, number) == name;
+        table.try_reserve(1, |&(hash, _)| spread(hash)).map_err(input::no_memory)?;
         match table.entry(spread(hash), same, |&(hash, _)| spread(hash)) {
-            Entry::Occupied(entry) => (entry.get().1, false),
+            Entry::Occupied(entry) => Ok((entry.get().1, false)),
             Entry::Vacant(entry) => {
                 let number = ends.len() as u32;
-                entry.insert((hash, number));
+                if (text.len() + name.len()).saturating_sub(SPARE_BYTES) / BYTES_PER_NAME > ends.len() {
+                    return Err("the names are longer than the limit of 256 MiB beyond 64 bytes each".into());
+                }
+                text.try_reserve(name.len()).map_err(input::no_memory)?;
+                input::push(ends, text.len() + name.len())?;
                 text.push_str(name);
-                ends.push(text.len());
-                (number, true)
+                entry.insert((hash, number));
+                Ok((number, true))
             }
         }
     }

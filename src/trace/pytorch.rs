@@ -84,21 +84,56 @@ pub struct Usage {
 
 /// Runs a trace through a [`Model`], on a device of this capacity or with ample memory.
 pub fn replay(trace: &AllocTrace, mode: Mode, capacity_bytes: Option<u64>) -> Usage {
-    let mut model = Model::new(mode, trace.streams());
-    model.capacity_bytes = capacity_bytes.map_or(AMPLE, |bytes| bytes.min(AMPLE));
-    let mut live: Vec<_> = std::iter::repeat_with(|| None).take(trace.blocks()).collect();
-    let ran_out_at = trace.events().iter().position(|event| match *event {
-        Event::Alloc { block, bytes: bytes @ 1.., stream } => {
-            live[block as usize] = model.allocate(stream.into(), bytes);
-            live[block as usize].is_none()
+    let mut replay = Replay::new(trace, mode, capacity_bytes);
+    let ran_out_at = replay.run_to(trace.events().len());
+    Usage { ran_out_at, ..replay.model.usage }
+}
+
+/// A trace on its way through a [`Model`].
+pub(crate) struct Replay<'a> {
+    trace: &'a AllocTrace,
+    model: Model,
+    live: Vec<Option<BlockId>>,
+    done: usize,
+}
+
+impl<'a> Replay<'a> {
+    pub(crate) fn new(trace: &'a AllocTrace, mode: Mode, capacity_bytes: Option<u64>) -> Self {
+        // One stream more, for a request on one that the trace lacks.
+        let mut model = Model::new(mode, trace.streams() + 1);
+        model.capacity_bytes = capacity_bytes.map_or(AMPLE, |bytes| bytes.min(AMPLE));
+        Self { trace, model, live: std::iter::repeat_with(|| None).take(trace.blocks()).collect(), done: 0 }
+    }
+
+    /// Goes on until so many events are done. Returns the index of one that finds the device full.
+    pub(crate) fn run_to(&mut self, events: usize) -> Option<usize> {
+        for &event in &self.trace.events()[self.done..events] {
+            match event {
+                Event::Alloc { block, bytes: bytes @ 1.., stream } => {
+                    let Some(id) = self.model.allocate(stream.into(), bytes) else { return Some(self.done) };
+                    self.live[block as usize] = Some(id);
+                }
+                Event::Free { block, .. } => {
+                    self.live[block as usize].take().into_iter().for_each(|id| self.model.free(id));
+                }
+                _ => {}
+            }
+            self.done += 1;
         }
-        Event::Free { block, .. } => {
-            live[block as usize].take().into_iter().for_each(|id| model.free(id));
-            false
-        }
-        _ => false,
-    });
-    Usage { ran_out_at, ..model.usage }
+        None
+    }
+
+    pub(crate) fn reserved_bytes(&self) -> u64 {
+        self.model.reserved_bytes
+    }
+
+    /// Whether a request would be met now, if the device were this large.
+    pub(crate) fn would_fit(&mut self, stream: Option<usize>, bytes: u64, capacity_bytes: u64) -> bool {
+        self.model.empty_cache();
+        let block = self.model.allocate(stream.unwrap_or(self.trace.streams()), bytes);
+        let fits = self.reserved_bytes() <= capacity_bytes;
+        block.map(|block| self.model.free(block)).is_some() && fits
+    }
 }
 
 /// A live block of a [`Model`].

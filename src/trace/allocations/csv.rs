@@ -11,20 +11,12 @@ use crate::{Error, Result};
 
 const HEADER: &str = "event,id,bytes,stream";
 const DELIMITERS: [u8; 3] = *b",;\t";
+/// The most lines above the header, not counting blank ones.
+const MAX_PREAMBLE_LINES: usize = 1000;
 
 pub(super) fn read(reader: &mut dyn Read) -> Result<AllocTrace> {
     let mut lines = Lines::new(reader);
-    let (header_line, columns) = loop {
-        let Some((line, text)) = lines.next()? else {
-            return Err(Error::format(Some(1), format!("the trace is empty; it should start with {HEADER}")));
-        };
-        // Spreadsheets save empty rows as delimiters, and name the delimiter in a line such as `sep=;`.
-        let rest = text.strip_prefix(b"sep=").unwrap_or(text);
-        if !rest.iter().all(|byte| byte.is_ascii_whitespace() || DELIMITERS.contains(byte)) {
-            let line = u64::from(line);
-            break (line, Columns::find(text).map_err(|cause| Error::format(Some(line), cause))?);
-        }
-    };
+    let (header_line, columns) = header(&mut lines)?;
 
     // With a line end after the last row too, the parser always stops just past the row's own line.
     let mut parser = parser(columns.delimiter, lines.rest().chain(&b"\n"[..]).take(0));
@@ -47,6 +39,34 @@ pub(super) fn read(reader: &mut dyn Read) -> Result<AllocTrace> {
         let line = input::checked_line(header_line + parser.position().line() - 1)?;
         columns.add(&record, line, &mut rows).map_err(|cause| Error::format(Some(line.into()), cause))?;
     }
+}
+
+/// Finds the header, below whatever title, comments or empty rows a spreadsheet put above it.
+fn header(lines: &mut Lines<&mut dyn Read>) -> Result<(u64, Columns)> {
+    let (mut first, mut nearest) = (None, None);
+    for _ in 0..=MAX_PREAMBLE_LINES {
+        let Some((line, text)) = lines.next()? else { break };
+        let refuse = |cause| Error::format(Some(line.into()), cause);
+        match Columns::find(text) {
+            Ok(Some(columns)) => return Ok((line.into(), columns)),
+            Ok(None) => _ = first.get_or_insert_with(|| refuse(not_a_header(text))),
+            Err(cause) => _ = nearest.get_or_insert_with(|| refuse(cause)),
+        }
+        // To skip a row would lose it.
+        let is_event =
+            |cell| [&b"alloc"[..], b"free", b"step"].iter().any(|e| e.eq_ignore_ascii_case(bare(cell)));
+        if text.split(|byte| DELIMITERS.contains(byte)).any(is_event) {
+            break;
+        }
+    }
+    let empty = || Error::format(Some(1), format!("the trace is empty; it should start with {HEADER}"));
+    Err(nearest.or(first).unwrap_or_else(empty))
+}
+
+fn not_a_header(text: &[u8]) -> Cause {
+    let found = String::from_utf8_lossy(text.trim_ascii());
+    let hint = if found.starts_with('{') { "; an operator trace is for `estimate`" } else { "" };
+    format!("expected a header such as {HEADER}, found {}{hint}", Quoted(&found))
 }
 
 fn parser<R: Read>(delimiter: u8, text: R) -> Reader<R> {
@@ -77,7 +97,11 @@ struct Columns {
 }
 
 impl Columns {
-    fn find(header: &[u8]) -> Result<Self, Cause> {
+    /// `None` for a line that is not meant as a header.
+    fn find(header: &[u8]) -> Result<Option<Self>, Cause> {
+        if header.contains(&0) {
+            return Err(input::BINARY.into());
+        }
         if header.trim_ascii().contains(&b'\r') {
             return Err(BARE_CR.into());
         }
@@ -94,12 +118,10 @@ impl Columns {
             let required = |name| column(name)?.ok_or_else(|| format!("the header has no column \"{name}\""));
             if let Some(event) = column("event")? {
                 let (id, bytes, stream) = (required("id")?, required("bytes")?, column("stream")?);
-                return Ok(Self { delimiter, count: names.len(), event, id, bytes, stream });
+                return Ok(Some(Self { delimiter, count: names.len(), event, id, bytes, stream }));
             }
         }
-        let found = String::from_utf8_lossy(header.trim_ascii());
-        let hint = if found.starts_with('{') { "; an operator trace is for `estimate`" } else { "" };
-        Err(format!("expected a header such as {HEADER}, found {}{hint}", Quoted(&found)))
+        Ok(None)
     }
 
     fn add(&self, record: &ByteRecord, line: u32, rows: &mut Rows) -> Result<(), Cause> {
@@ -124,8 +146,7 @@ impl Columns {
         } else if event.eq_ignore_ascii_case(b"free") {
             rows.free(line, id()?, bytes()?, stream()?)
         } else if event.eq_ignore_ascii_case(b"step") {
-            rows.step(line);
-            Ok(())
+            rows.make_room().map(|()| rows.step(line))
         } else if blank_from(0) {
             Ok(())
         } else {
@@ -141,10 +162,20 @@ fn number(column: &str, cell: &[u8]) -> Result<Option<u64>, Cause> {
     }
     // pandas writes `4096.0` in a column that has gaps. Three zeros could be a group of thousands.
     let digits = cell.strip_suffix(b".0").or_else(|| cell.strip_suffix(b".00")).unwrap_or(cell);
-    str::from_utf8(digits).ok().and_then(|digits| digits.parse().ok()).map(Some).ok_or_else(|| {
+    let parse = |text: &str| text.parse().ok().or_else(|| scientific(text));
+    str::from_utf8(digits).ok().and_then(parse).map(Some).ok_or_else(|| {
         let found = String::from_utf8_lossy(cell);
-        format!("{column} must be a whole number below 2^64 in plain digits, not {}", Quoted(&found))
+        format!("{column} must be a whole number below 2^64 with all its digits, not {}", Quoted(&found))
     })
+}
+
+/// A number such as `3.7632E+04`, if it shows every digit down to the units.
+fn scientific(text: &str) -> Option<u64> {
+    let (mantissa, exponent) = text.split_once(['e', 'E'])?;
+    let (whole, fraction) = mantissa.split_once(['.', ',']).unwrap_or((mantissa, ""));
+    let (shifted, rest) = fraction.split_at_checked(exponent.parse().ok()?)?;
+    let is_exact = whole.len() == 1 && rest.bytes().all(|digit| digit == b'0');
+    is_exact.then(|| format!("{whole}{shifted}").parse().ok())?
 }
 
 pub(super) fn write(

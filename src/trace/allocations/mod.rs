@@ -3,6 +3,7 @@
 mod csv;
 mod plot;
 mod replay;
+pub mod snapshot;
 
 use std::io::{Read, Write};
 use std::path::Path;
@@ -11,6 +12,7 @@ use hashbrown::HashMap;
 
 use crate::Result;
 use crate::trace::input::{self, Cause};
+use crate::trace::kind;
 
 /// One row of an [`AllocTrace`].
 ///
@@ -88,7 +90,7 @@ impl AllocTrace {
     /// assert_eq!(error.to_string(), "line 2: id 7 is freed but was never allocated");
     /// ```
     pub fn read(mut reader: impl Read) -> Result<Self> {
-        csv::read(&mut reader)
+        kind::read_text(&mut reader, csv::read)
     }
 
     /// Writes the trace as CSV. It needs no buffering.
@@ -134,10 +136,10 @@ impl AllocTrace {
         self.peak_bytes
     }
 
-    /// The number and size of each block.
-    fn allocations(&self) -> impl Iterator<Item = (u32, u64)> {
-        self.events.iter().filter_map(|event| match *event {
-            Event::Alloc { block, bytes, .. } => Some((block, bytes)),
+    /// Each block: the index of its `Alloc`, its number and its size.
+    fn allocations(&self) -> impl Iterator<Item = (usize, u32, u64)> {
+        self.events.iter().enumerate().filter_map(|(index, event)| match *event {
+            Event::Alloc { block, bytes, .. } => Some((index, block, bytes)),
             _ => None,
         })
     }
@@ -168,7 +170,7 @@ impl AllocTrace {
         self.levels().position(|live| live == self.peak_bytes && live > 0)
     }
 
-    /// The blocks that are live after an event: the index of each one's `Alloc`, its number and its size.
+    /// The blocks that are live after an event, as [`allocations`](Self::allocations) gives them.
     fn live_after(&self, event: usize) -> impl Iterator<Item = (usize, u32, u64)> {
         let mut blocks = Vec::new();
         for (index, &event) in self.events[..=event].iter().enumerate() {
@@ -209,14 +211,14 @@ impl Rows {
         let stream = self.stream(stream)?;
         let block = self.trace.ids.len() as u32;
         if id != u64::from(block) {
+            self.renumbered.try_reserve(1).map_err(input::no_memory)?;
             self.renumbered.insert(id, block);
         }
-        self.trace.ids.push(id);
-        self.last_event.push(self.trace.events.len() as u32);
+        input::push(&mut self.trace.ids, id)?;
+        input::push(&mut self.last_event, self.trace.events.len() as u32)?;
         self.live_bytes += bytes;
         self.trace.peak_bytes = self.trace.peak_bytes.max(self.live_bytes);
-        self.push(line, Event::Alloc { block, bytes, stream });
-        Ok(())
+        self.push(line, Event::Alloc { block, bytes, stream })
     }
 
     /// `size` and `on` are the row's bytes and stream, which it may leave empty.
@@ -241,22 +243,27 @@ impl Rows {
         let stream = on.map_or(Ok(stream), |on| self.stream(on))?;
         self.last_event[index] = self.trace.events.len() as u32;
         self.live_bytes -= bytes;
-        self.push(line, Event::Free { block, bytes, stream });
-        Ok(())
+        self.push(line, Event::Free { block, bytes, stream })
     }
 
     pub(super) fn step(&mut self, line: u32) {
         self.trace.steps += 1;
-        self.push(line, Event::Step);
+        self.trace.events.push(Event::Step);
+        self.trace.lines.push(line);
+    }
+
+    /// Makes sure that one more event fits.
+    fn make_room(&mut self) -> Result<(), Cause> {
+        self.trace.events.try_reserve(1).and(self.trace.lines.try_reserve(1)).map_err(input::no_memory)
     }
 
     pub(super) fn finish(self) -> AllocTrace {
         self.trace
     }
 
-    fn push(&mut self, line: u32, event: Event) {
-        self.trace.events.push(event);
-        self.trace.lines.push(line);
+    fn push(&mut self, line: u32, event: Event) -> Result<(), Cause> {
+        input::push(&mut self.trace.events, event)?;
+        input::push(&mut self.trace.lines, line)
     }
 
     fn block(&self, id: u64) -> Option<usize> {

@@ -97,15 +97,15 @@ impl<A: GlobalAlloc> Blocks<'_, A> {
     }
 
     fn refusal(&self, bytes: u64) -> Error {
-        let live = self.trace.allocations().filter(|&(block, _)| self.live[block as usize].is_some());
-        let live = Some(live.map(|(_, bytes)| bytes as usize).sum());
+        let live = self.trace.allocations().filter(|&(_, block, _)| self.live[block as usize].is_some());
+        let live = Some(live.map(|(.., bytes)| bytes as usize).sum());
         OutOfMemory { requested: crate::trace::saturate(bytes), live, ..Default::default() }.into()
     }
 }
 
 impl<A: GlobalAlloc> Drop for Blocks<'_, A> {
     fn drop(&mut self) {
-        self.trace.allocations().for_each(|(block, bytes)| self.free(block, bytes));
+        self.trace.allocations().for_each(|(_, block, bytes)| self.free(block, bytes));
     }
 }
 

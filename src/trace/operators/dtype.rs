@@ -3,36 +3,46 @@
 use crate::trace::input::Cause;
 use crate::trace::text::Quoted;
 
-/// Each type's size in bytes, and its spellings with our own first. The commonest types come first.
+/// Each type's size in bits, and its spellings with our own first. The commonest types come first.
+/// `i4` and `f4` are left out, since numpy means four bytes by them.
 const TYPES: &[(u8, &[&str])] = &[
-    (4, &["f32", "float32", "float", "fp32", "single"]),
-    (2, &["bf16", "bfloat16"]),
-    (2, &["f16", "float16", "half", "fp16"]),
-    (1, &["u8", "uint8", "byte"]),
-    (8, &["i64", "int64", "long"]),
-    (1, &["bool", "bool8", "bool_", "boolean", "b8"]),
-    (4, &["i32", "int32", "int"]),
-    (8, &["f64", "float64", "double", "fp64"]),
-    (1, &["i8", "int8", "char"]),
-    (2, &["i16", "int16", "short"]),
-    (2, &["u16", "uint16"]),
-    (4, &["u32", "uint32"]),
-    (8, &["u64", "uint64"]),
-    (4, &["c32", "complex32", "chalf"]),
-    (8, &["c64", "complex64", "cfloat"]),
-    (16, &["c128", "complex128", "cdouble"]),
-    (1, &["f8", "float8", "fp8"]),
-    (1, &["f8_e4m3", "f8e4m3", "f8_e4m3fn", "float8_e4m3", "float8_e4m3fn", "float8_e4m3fnuz"]),
-    (1, &["f8_e5m2", "f8e5m2", "float8_e5m2", "float8_e5m2fnuz"]),
-    (1, &["f8_e8m0", "float8_e8m0fnu"]),
-    (1, &["f4x2", "float4_e2m1fn_x2"]),
-    (1, &["qint8"]),
-    (1, &["quint8"]),
-    (4, &["qint32"]),
+    (32, &["f32", "float32", "float", "fp32", "single"]),
+    (16, &["bf16", "bfloat16"]),
+    (16, &["f16", "float16", "half", "fp16"]),
+    (8, &["u8", "uint8", "byte"]),
+    (64, &["i64", "int64", "long"]),
+    (8, &["bool", "bool8", "bool_", "boolean", "b8"]),
+    (32, &["i32", "int32", "int"]),
+    (64, &["f64", "float64", "double", "fp64"]),
+    (8, &["i8", "int8", "char"]),
+    (16, &["i16", "int16", "short"]),
+    (16, &["u16", "uint16"]),
+    (32, &["u32", "uint32"]),
+    (64, &["u64", "uint64"]),
+    (32, &["c32", "complex32", "chalf"]),
+    (64, &["c64", "complex64", "cfloat"]),
+    (128, &["c128", "complex128", "cdouble"]),
+    (8, &["f8", "float8", "fp8"]),
+    (8, &["f8_e4m3", "f8e4m3", "f8_e4m3fn", "float8_e4m3", "float8_e4m3fn", "float8_e4m3fnuz"]),
+    (8, &["f8_e5m2", "f8e5m2", "float8_e5m2", "float8_e5m2fnuz"]),
+    (8, &["f8_e8m0", "float8_e8m0fnu"]),
+    (8, &["f4x2", "float4_e2m1fn_x2"]),
+    (8, &["qint8"]),
+    (8, &["quint8"]),
+    (32, &["qint32"]),
+    (4, &["int4", "s4", "qint4"]),
+    (4, &["uint4", "quint4", "quint4x2"]),
+    (4, &["f4_e2m1", "f4e2m1", "fp4", "float4", "float4_e2m1", "float4_e2m1fn"]),
+    (4, &["nf4"]),
+    (2, &["int2"]),
+    (2, &["uint2"]),
+    (6, &["f6_e2m3", "float6_e2m3fn"]),
+    (6, &["f6_e3m2", "float6_e3m2fn"]),
 ];
 
 /// The modules that a spelling may start with, as in `torch.float32`.
-const MODULES: &[&str] = &["torch", "numpy", "np", "jnp", "jax.numpy", "tf", "dtypes", "thunder.dtypes"];
+const MODULES: &[&str] =
+    &["torch", "numpy", "np", "jnp", "jax.numpy", "tf", "ml_dtypes", "dtypes", "thunder.dtypes"];
 
 /// An index into [`TYPES`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,7 +68,8 @@ impl Dtype {
         TYPES[usize::from(self.0)].1[0]
     }
 
-    pub(super) fn bytes(self) -> u64 {
-        TYPES[usize::from(self.0)].0.into()
+    /// The size of so many elements. Those of less than a byte are packed.
+    pub(super) fn bytes(self, elements: u64) -> Option<u64> {
+        (u128::from(elements) * u128::from(TYPES[usize::from(self.0)].0)).div_ceil(8).try_into().ok()
     }
 }

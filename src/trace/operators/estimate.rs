@@ -188,7 +188,7 @@ impl<'a> Estimate<'a> {
         })
     }
 
-    /// What a GPU would really reserve: the peak of the device caching allocator, run over these
+    /// The peak of our device caching allocator, run over these
     /// lifetimes on one stream. It is an error if that is more than the simulated device has.
     ///
     /// ```
@@ -235,8 +235,8 @@ impl<'a> Estimate<'a> {
         Plot::new(title, "operators", self.trace.len(), &[], peak).curve("live", live)
     }
 
-    /// The storages' lifetimes, with one event for each turn, on its operator's line.
-    fn allocations(&self) -> Result<AllocTrace> {
+    /// The storages' lives, for replay. Each event is on its operator's line.
+    pub fn allocations(&self) -> Result<AllocTrace> {
         let (mut rows, mut blocks) = (Rows::default(), 0);
         let mut ids = vec![0u32; self.trace.tensors.len()];
         for Turn { at, storage, made } in self.turns() {

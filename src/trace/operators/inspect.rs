@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Op, OpTrace};
+use super::{Op, OpTrace, Role};
 
 /// One operator of an [`OpTrace`].
 ///
@@ -103,6 +103,11 @@ impl<'a> TensorInfo<'a> {
     /// The device that holds its storage.
     pub fn device(self) -> &'a str {
         self.trace.devices.get(self.trace.storage_of(self.tensor).device.into())
+    }
+
+    /// What its storage is for.
+    pub fn role(self) -> Role {
+        self.trace.storage_of(self.tensor).role
     }
 
     /// Whether it shares the storage of an earlier tensor.

@@ -5,7 +5,10 @@ use std::fmt;
 
 use serde::de::{self, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
+use serde_json::Value;
 use smallvec::SmallVec;
+
+use crate::trace::input::no_memory;
 
 /// A value that is parsed where it is to stay. Returning a whole line costs a tenth of the reading.
 pub(super) trait Slot<'a>: Default {
@@ -73,6 +76,7 @@ object!(Line, "an operator as an object", {
     output: Option<IgnoredAny>,
 });
 
+// Older traces may have a `role` of their own, of any type.
 object!(Described, "an output as an object with name, shape and dtype", {
     name: Option<Text<'a>>,
     shape: List<Extent, 4>,
@@ -80,6 +84,7 @@ object!(Described, "an output as an object with name, shape and dtype", {
     alias_of: Option<Text<'a>>,
     device: Option<Text<'a>>,
     mutates: Option<bool>,
+    role: Option<Value>,
     alias: Option<IgnoredAny>,
     aliasof: Option<IgnoredAny>,
 });
@@ -143,6 +148,7 @@ impl<'a, T: Slot<'a>, const N: usize> Visitor<'a> for &mut List<T, N> {
             if items.next_element_seed(Fill(&mut item))?.is_none() {
                 return Ok(());
             }
+            self.items.try_reserve(1).map_err(|error| de::Error::custom(no_memory(error)))?;
             self.items.push(item);
         }
     }

@@ -7,8 +7,8 @@ use smallvec::SmallVec;
 
 use super::dtype::Dtype;
 use super::json_line::{Line, Slot};
-use super::{Kind, OpTrace, Output};
-use crate::trace::input::{BARE_CR, Cause, Lines};
+use super::{Kind, OpTrace, Output, Role};
+use crate::trace::input::{BARE_CR, BINARY, Cause, Lines};
 use crate::trace::text::{Plain, Quoted};
 use crate::{Error, Result};
 
@@ -59,6 +59,7 @@ fn add(trace: &mut OpTrace, number: u32, text: &[u8]) -> Result<(), Cause> {
             shape: &shape,
             dtype,
             device: output.device.as_deref(),
+            role: output.role.as_ref().and_then(|role| role.as_str()).map_or(Role::Activation, Role::of),
             alias_of,
             mutates,
         })?;
@@ -77,6 +78,12 @@ pub(super) fn is_in_place(operator: &str) -> bool {
 
 /// The parser's message, without its line number: it sees one line at a time.
 fn explain(text: &str, error: &serde_json::Error) -> Cause {
+    if text.contains('\0') {
+        return BINARY.into();
+    }
+    if text.trim() == "{" || text.trim_start().starts_with('[') {
+        return "expected one JSON object a line, found one JSON document; `jq -c` can split it".into();
+    }
     if !text.trim_start().starts_with('{') {
         let is_csv = text.to_ascii_lowercase().contains("event");
         let hint = if is_csv { "; an allocation trace is for `replay`" } else { "" };
@@ -109,6 +116,8 @@ struct WrittenOutput<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     device: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    role: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     alias_of: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     mutates: Option<bool>,
@@ -126,6 +135,7 @@ pub(super) fn write(trace: &OpTrace, writer: &mut dyn Write) -> io::Result<()> {
                 shape: trace.shape(tensor),
                 dtype: entry.dtype.name(),
                 device: (!is_alias && device != "cpu").then_some(device),
+                role: storage.role.name().filter(|_| !is_alias),
                 alias_of: is_alias.then(|| trace.tensor_name(entry.base)),
                 mutates: (entry.mutates || is_alias && is_in_place(name)).then_some(entry.mutates),
             }

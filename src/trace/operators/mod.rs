@@ -24,6 +24,7 @@ pub use rules::Rule;
 
 use crate::Result;
 use crate::trace::input::{self, Cause, MAX_LINES};
+use crate::trace::kind;
 use crate::trace::names::Names;
 use crate::trace::text::Quoted;
 
@@ -96,6 +97,7 @@ enum Caller {
 struct Storage {
     pub bytes: u64,
     pub device: u16,
+    pub role: Role,
     /// The tensor that it was made for. Every other tensor on it is an alias.
     pub owner: u32,
     /// The index of the operator that made it.
@@ -106,6 +108,35 @@ struct Storage {
     references: u32,
 }
 
+/// What a tensor is for, as far as its trace says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Role {
+    /// A model's parameter or buffer.
+    Weight,
+    /// A weight's gradient.
+    Gradient,
+    /// An optimizer's state, and what it makes during its update.
+    Optimizer,
+    /// All the rest.
+    Activation,
+}
+
+impl Role {
+    /// The names of all but the last.
+    const NAMED: [(Self, &str); 3] =
+        [(Self::Weight, "weight"), (Self::Gradient, "gradient"), (Self::Optimizer, "optimizer")];
+
+    fn of(name: &str) -> Self {
+        let found = Self::NAMED.iter().find(|(_, known)| known.eq_ignore_ascii_case(name.trim()));
+        found.map_or(Self::Activation, |&(role, _)| role)
+    }
+
+    fn name(self) -> Option<&'static str> {
+        Self::NAMED.get(self as usize).map(|&(_, name)| name)
+    }
+}
+
 /// An output, as a reader or builder describes it.
 #[derive(Clone, Copy)]
 struct Output<'a> {
@@ -113,6 +144,7 @@ struct Output<'a> {
     pub shape: &'a [u64],
     pub dtype: Dtype,
     pub device: Option<&'a str>,
+    pub role: Role,
     pub alias_of: Option<u32>,
     pub mutates: bool,
 }
@@ -120,7 +152,7 @@ struct Output<'a> {
 impl<'a> Output<'a> {
     /// New storage on the `cpu`.
     fn new(name: &'a str, shape: &'a [u64], dtype: Dtype) -> Self {
-        Self { name, shape, dtype, device: None, alias_of: None, mutates: false }
+        Self { name, shape, dtype, device: None, role: Role::Activation, alias_of: None, mutates: false }
     }
 }
 
@@ -165,7 +197,7 @@ impl OpTrace {
     /// assert_eq!(error.to_string(), r#"line 1: tensor "x" is not defined"#);
     /// ```
     pub fn read(mut reader: impl Read) -> Result<Self> {
-        jsonl::read(&mut reader)
+        kind::read_text(&mut reader, jsonl::read)
     }
 
     /// Writes the trace as JSON Lines. It needs no buffering.
@@ -231,9 +263,11 @@ impl OpTrace {
         }
         let (inputs, outputs) = (self.inputs.len() as u32, self.tensors.len() as u32);
         let (kind, name) = Kind::of(name);
-        let name = self.op_names.insert(name).0;
-        self.ops.push(Op { kind, line, cost_ns, name, inputs: inputs..inputs, outputs: outputs..outputs });
-        Ok(())
+        let name = self.op_names.insert(name)?.0;
+        input::push(
+            &mut self.ops,
+            Op { kind, line, cost_ns, name, inputs: inputs..inputs, outputs: outputs..outputs },
+        )
     }
 
     fn input(&mut self, tensor: u32) -> Result<(), Cause> {
@@ -255,10 +289,10 @@ impl OpTrace {
             storage.references -= 1;
             if storage.references == 0 {
                 storage.freed_by = index as u32;
-                self.freed.push(entry.storage);
+                input::push(&mut self.freed, entry.storage)?;
             }
         }
-        self.inputs.push(tensor);
+        input::push(&mut self.inputs, tensor)?;
         op.inputs.end = checked_index(self.inputs.len(), "inputs")?;
         Ok(())
     }
@@ -280,7 +314,7 @@ impl OpTrace {
         let Some(bytes) = size(output.shape, output.dtype) else {
             return refuse(&format!("has the shape {:?}, whose size overflows", output.shape));
         };
-        let (tensor, new) = self.tensor_names.insert(output.name);
+        let (tensor, new) = self.tensor_names.insert(output.name)?;
         if !new {
             let first = &self.ops[self.ops.partition_point(|op| op.outputs.end <= tensor)];
             return refuse(&format!("is defined twice; the first definition is on line {}", first.line));
@@ -300,18 +334,25 @@ impl OpTrace {
             None => {
                 self.allocated_bytes = input::add_block(self.allocated_bytes, bytes)?;
                 let (device, made_by) = (self.device(output.device)?, index as u32);
-                let (owner, freed_by) = (tensor, u32::MAX);
-                self.storages.push(Storage { bytes, device, owner, made_by, freed_by, references: 0 });
+                let (owner, freed_by, role) = (tensor, u32::MAX, output.role);
+                input::push(
+                    &mut self.storages,
+                    Storage { bytes, device, role, owner, made_by, freed_by, references: 0 },
+                )?;
                 self.storages.len() as u32 - 1
             }
         };
         self.storages[storage as usize].references += if caller == Caller::Holds { 2 } else { 1 };
 
         let shape_start = checked_index(self.shapes.len(), "dimensions")?;
+        self.shapes.try_reserve(output.shape.len()).map_err(input::no_memory)?;
         self.shapes.extend_from_slice(output.shape);
         let (rank, Output { dtype, mutates, .. }) = (output.shape.len() as u8, *output);
         let base = output.alias_of.unwrap_or(tensor);
-        self.tensors.push(Tensor { storage, base, mutates, dtype, shape_start, rank, named: true, caller });
+        input::push(
+            &mut self.tensors,
+            Tensor { storage, base, mutates, dtype, shape_start, rank, named: true, caller },
+        )?;
         self.ops[index].outputs.end = checked_index(self.tensors.len(), "tensors")?;
         Ok(tensor)
     }
@@ -326,7 +367,7 @@ impl OpTrace {
         if !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b":_-/".contains(&byte)) {
             return Err(format!("{} is not a device such as cpu or cuda:0", Quoted(spelling)));
         }
-        let device = self.devices.insert(&name).0;
+        let device = self.devices.insert(&name)?.0;
         if self.devices.len() > MAX_DEVICES {
             return Err(format!("the trace has more than the limit of {MAX_DEVICES} devices"));
         }
@@ -347,7 +388,7 @@ fn size(shape: &[u64], dtype: Dtype) -> Option<u64> {
     if shape.contains(&0) {
         return Some(0);
     }
-    shape.iter().try_fold(dtype.bytes(), |bytes, &extent| bytes.checked_mul(extent))
+    dtype.bytes(shape.iter().try_fold(1u64, |elements, &extent| elements.checked_mul(extent))?)
 }
 
 fn checked_index(index: usize, what: &str) -> Result<u32, Cause> {

@@ -87,6 +87,7 @@ impl Rewrite<'_> {
             let entry = &old.tensors[tensor as usize];
             let mut output = Output {
                 device: Some(device_of(tensor)),
+                role: old.storage_of(tensor).role,
                 mutates: entry.mutates,
                 ..Output::new(old.tensor_name(tensor), old.shape(tensor), entry.dtype)
             };

@@ -1,0 +1,78 @@
+//! Finding a program's steps in its allocations, and what grows from one to the next.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use hashbrown::HashMap;
+
+use super::stacks::SiteId;
+use super::timeline::Timeline;
+use crate::trace::Event;
+
+/// With fewer, growth cannot be told from the first step's setting up.
+const MIN_STEPS: usize = 3;
+/// The longest step may have this many times the allocations of the usual one.
+const MAX_IRREGULARITY: usize = 3;
+
+/// The rows at which steps begin: those of the rarest allocation that recurs evenly through most of the history.
+pub(super) fn find(timeline: &Timeline) -> Vec<usize> {
+    let allocations: Vec<_> = timeline.trace.allocations().skip(timeline.older).collect();
+    let stacks = &timeline.stacks[timeline.older..];
+    // An allocation is known by its stack, or by its size if it has none.
+    let mut places = HashMap::<_, Vec<usize>>::new();
+    // How often the line within a model has changed so far.
+    let mut changes = vec![0];
+    for (at, (stack, &(.., bytes))) in stacks.iter().zip(&allocations).enumerate() {
+        places.entry(stack.site.map(|_| stack.fingerprint).ok_or(bytes)).or_default().push(at);
+        let stays = stack.model_line.is_some()
+            && stacks.get(at + 1).is_some_and(|next| next.model_line == stack.model_line);
+        changes.push(changes[at] + usize::from(!stays));
+    }
+    let marks_steps = |places: &Vec<usize>| {
+        let mut lengths: Vec<_> = places.windows(2).map(|pair| pair[1] - pair[0]).collect();
+        lengths.sort_unstable();
+        let (first, last, usual) = (places[0], places[places.len() - 1], lengths[(lengths.len() - 1) / 2]);
+        2 * (last - first + usual) >= allocations.len()
+            && lengths[lengths.len() - 1] <= MAX_IRREGULARITY * usual
+            && changes[first] != changes[last]
+    };
+    let candidates = places.into_values().filter(|places| places.len() >= MIN_STEPS).filter(marks_steps);
+    let rarest = candidates.min_by_key(|places| (places.len(), places[0]));
+    rarest.into_iter().flatten().map(|at| allocations[at].0).collect()
+}
+
+/// The sites that hold more at the start of most steps than of the one before: by how much usually, and how
+/// much at the last. The fastest comes first.
+pub(super) fn growth(timeline: &Timeline, steps: &[usize]) -> Vec<(Option<SiteId>, u64, u64)> {
+    let mut changes = BTreeMap::<_, Vec<i64>>::new();
+    for step in steps.windows(2) {
+        for (site, change) in net_changes(timeline, &timeline.trace.events[step[0]..step[1]]) {
+            changes.entry(site).or_default().extend((change != 0).then_some(change));
+        }
+    }
+    let held = net_changes(timeline, &timeline.trace.events[..steps.last().copied().unwrap_or(0)]);
+    let growing = changes.into_iter().filter_map(|(site, mut changes)| {
+        changes.sort_unstable();
+        let (falls, rises) = changes.split_at(changes.partition_point(|&change| change < 0));
+        let grows = 2 * rises.len() >= steps.len()
+            && 4 * falls.len() <= rises.len()
+            && changes.iter().sum::<i64>() > 0;
+        grows.then(|| (site, rises[(rises.len() - 1) / 2] as u64, held[&site] as u64))
+    });
+    let mut growing: Vec<_> = growing.collect();
+    growing.sort_by_key(|&(_, bytes_per_step, _)| Reverse(bytes_per_step));
+    growing
+}
+
+fn net_changes(timeline: &Timeline, events: &[Event]) -> HashMap<Option<SiteId>, i64> {
+    let mut changes = HashMap::new();
+    for &event in events {
+        let (block, change) = match event {
+            Event::Alloc { block, bytes, .. } => (block, bytes as i64),
+            Event::Free { block, bytes, .. } => (block, -(bytes as i64)),
+            Event::Step => continue,
+        };
+        *changes.entry(timeline.stacks[block as usize].site).or_default() += change;
+    }
+    changes
+}
