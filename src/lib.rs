@@ -51,6 +51,9 @@ mod sync;
 
 #[cfg(feature = "arena")]
 pub mod arena;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod command;
 #[cfg(feature = "tensor")]
 pub mod device;
 #[cfg(feature = "policy")]

@@ -41,7 +41,8 @@ pub use operators::{
 pub use plot::Plot;
 pub use record::Recorder;
 pub use simulate::{Simulation, SimulationOptions};
-pub use text::{Bytes, Plain};
+pub use text::Bytes;
+pub(crate) use text::Plain;
 
 /// A trace's size as the host's, which on 32 bits it may exceed.
 fn saturate(bytes: u64) -> usize {

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::text::{Bytes, Plain};
+use super::{Bytes, Plain};
 
 /// Curves keep the highest value in each of this many columns: the file's size against its detail.
 const COLUMNS: usize = 640;

@@ -48,15 +48,8 @@ impl FromStr for Bytes {
 /// Text from a trace, printed so that it cannot steer a terminal or reorder the text around it.
 ///
 /// Control and direction characters become escapes. A precision shortens the text with an ellipsis.
-///
-/// ```
-/// use tensorheap::trace::Plain;
-///
-/// assert_eq!(Plain("a\x1b[2J").to_string(), "a\\u{1b}[2J");
-/// assert_eq!(format!("{:.6}", Plain("attention")), "atten…");
-/// ```
 #[derive(Clone, Copy, Debug)]
-pub struct Plain<'a>(pub &'a str);
+pub(crate) struct Plain<'a>(pub &'a str);
 
 impl fmt::Display for Plain<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -36,19 +36,7 @@ impl AllocTrace {
     }
 
     /// Like [`replay`](Self::replay), and tells `after` the index of each event once it is done.
-    ///
-    /// ```
-    /// use tensorheap::TensorHeap;
-    /// use tensorheap::trace::AllocTrace;
-    ///
-    /// let trace = AllocTrace::read("event,id,bytes\nalloc,0,1000000\nfree,0,\n".as_bytes())?;
-    /// let mut done = 0;
-    /// let time = trace.replay_with(&TensorHeap, |_| done += 1)?;
-    /// println!("{done} events in {time:?}");
-    /// # assert_eq!(done, 2);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
-    pub fn replay_with(
+    pub(crate) fn replay_with(
         &self,
         allocator: &impl GlobalAlloc,
         mut after: impl FnMut(usize),

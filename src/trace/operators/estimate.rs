@@ -203,16 +203,7 @@ impl<'a> Estimate<'a> {
 
     /// Like [`reserved_bytes`](Self::reserved_bytes), and tells `observe` the index of the operator and the
     /// bytes reserved after each allocation and free.
-    ///
-    /// ```
-    /// # let mut step = tensorheap::trace::TraceBuilder::new();
-    /// step.argument("x", &[3 << 20], "u8");
-    /// let mut timeline = Vec::new();
-    /// step.finish()?.estimate().reserved_bytes_with(|operator, bytes| timeline.push((operator, bytes)))?;
-    /// assert_eq!(timeline, [(0, 4 << 20)]);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
-    pub fn reserved_bytes_with(&self, mut observe: impl FnMut(usize, u64)) -> Result<u64> {
+    pub(crate) fn reserved_bytes_with(&self, mut observe: impl FnMut(usize, u64)) -> Result<u64> {
         let mut operators = self.turns().map(|turn| turn.at as usize);
         let simulation = self.allocations()?.simulate_with(&Default::default(), |_, reserved| {
             observe(operators.next().unwrap_or_default(), reserved);

@@ -96,16 +96,11 @@ impl<'a> Estimate<'a> {
 
     /// Like [`fit`](Self::fit), and tells `progress` the number of operators done, which may start again
     /// from zero.
-    ///
-    /// ```
-    /// # let mut step = tensorheap::trace::TraceBuilder::new();
-    /// step.argument("x", &[1000], "u8");
-    /// let mut done = 0;
-    /// step.finish()?.estimate().fit_with(1000, |operators| done = operators)?;
-    /// assert_eq!(done, 1);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
-    pub fn fit_with(&self, budget_bytes: u64, mut progress: impl FnMut(usize)) -> Result<Fit, Shortfall<'a>> {
+    pub(crate) fn fit_with(
+        &self,
+        budget_bytes: u64,
+        mut progress: impl FnMut(usize),
+    ) -> Result<Fit, Shortfall<'a>> {
         remat::run(self.trace, self.device, budget_bytes, &mut progress).map_err(|short| {
             let operator = (short.op < self.trace.len()).then(|| self.trace.operator(short.op));
             Shortfall { operator, needed_bytes: short.needed_bytes, budget_bytes }

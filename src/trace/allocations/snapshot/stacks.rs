@@ -10,8 +10,6 @@ use super::Site;
 use super::pickle::Value;
 use crate::trace::input::{self, Cause};
 
-/// Loops below these functions go over a model's layers, and are no steps.
-const WITHIN_A_MODEL: [&str; 4] = ["forward", "__init__", "_apply", "from_pretrained"];
 /// A name is cut to this many bytes, from its end.
 const MAX_NAME_BYTES: usize = 1024;
 
@@ -27,10 +25,18 @@ pub(super) struct Frame<'a> {
 pub(super) struct Stack {
     /// The innermost line of the user's own code or, failing that, of the nearest to it.
     pub site: Option<SiteId>,
-    /// The outermost line that runs or builds a model.
-    pub model_line: Option<SiteId>,
+    pub activity: Activity,
     /// Stacks of the same Python lines have the same one.
     pub fingerprint: u64,
+}
+
+/// What a stack is doing with a model, by its functions' names.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Activity {
+    #[default]
+    Other,
+    Running,
+    Building,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -101,8 +107,10 @@ impl Stacks {
             if best.is_none_or(|best| *owner < best) {
                 (stack.site, best) = (Some(id), Some(*owner));
             }
-            if WITHIN_A_MODEL.contains(&&*site.function) {
-                stack.model_line = Some(id);
+            match &*site.function {
+                "forward" => stack.activity = Activity::Running,
+                "__init__" | "_apply" | "from_pretrained" => stack.activity = Activity::Building,
+                _ => {}
             }
             stack.fingerprint = self.hasher.hash_one((stack.fingerprint, id));
         }

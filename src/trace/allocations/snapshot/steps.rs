@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use hashbrown::HashMap;
 
-use super::stacks::SiteId;
+use super::stacks::{Activity, SiteId};
 use super::timeline::Timeline;
 use crate::trace::Event;
 
@@ -18,27 +18,36 @@ const MAX_IRREGULARITY: usize = 3;
 pub(super) fn find(timeline: &Timeline) -> Vec<usize> {
     let allocations: Vec<_> = timeline.trace.allocations().skip(timeline.older).collect();
     let stacks = &timeline.stacks[timeline.older..];
-    // An allocation is known by its stack, or by its size if it has none.
+    // An allocation is known by its stack, or by its size in a history that has no stacks.
+    let has_stacks = stacks.iter().any(|stack| stack.site.is_some());
     let mut places = HashMap::<_, Vec<usize>>::new();
-    // How often the line within a model has changed so far.
-    let mut changes = vec![0];
     for (at, (stack, &(.., bytes))) in stacks.iter().zip(&allocations).enumerate() {
-        places.entry(stack.site.map(|_| stack.fingerprint).ok_or(bytes)).or_default().push(at);
-        let stays = stack.model_line.is_some()
-            && stacks.get(at + 1).is_some_and(|next| next.model_line == stack.model_line);
-        changes.push(changes[at] + usize::from(!stays));
+        if stack.site.is_some() || !has_stacks {
+            places.entry(if has_stacks { stack.fingerprint } else { bytes }).or_default().push(at);
+        }
     }
-    let marks_steps = |places: &Vec<usize>| {
+
+    // A model's layers recur evenly too. But nothing outside the model comes between them, and what it
+    // does before or after them is rarer.
+    let outside: Vec<_> = (0..stacks.len()).filter(|&at| stacks[at].activity == Activity::Other).collect();
+    let is_running = |places: &&Vec<usize>| stacks[places[0]].activity == Activity::Running;
+    let rarest_in_model = places.values().filter(is_running).map(Vec::len).min();
+    let are_layers = |places: &[usize]| {
+        let outside_before = |at| outside.partition_point(|&other| other < at);
+        outside_before(places[0]) == outside_before(places[places.len() - 1])
+            && (stacks[places[0]].activity == Activity::Building || rarest_in_model < Some(places.len() - 1))
+    };
+    let are_even = |places: &[usize]| {
         let mut lengths: Vec<_> = places.windows(2).map(|pair| pair[1] - pair[0]).collect();
         lengths.sort_unstable();
-        let (first, last, usual) = (places[0], places[places.len() - 1], lengths[(lengths.len() - 1) / 2]);
-        2 * (last - first + usual) >= allocations.len()
-            && lengths[lengths.len() - 1] <= MAX_IRREGULARITY * usual
-            && changes[first] != changes[last]
+        let (usual, longest) = (lengths[(lengths.len() - 1) / 2], lengths[lengths.len() - 1]);
+        longest <= MAX_IRREGULARITY * usual
+            && 2 * (places[places.len() - 1] - places[0] + usual) >= stacks.len()
     };
-    let candidates = places.into_values().filter(|places| places.len() >= MIN_STEPS).filter(marks_steps);
+    let candidates =
+        places.values().filter(|places| places.len() >= MIN_STEPS && are_even(places) && !are_layers(places));
     let rarest = candidates.min_by_key(|places| (places.len(), places[0]));
-    rarest.into_iter().flatten().map(|at| allocations[at].0).collect()
+    rarest.into_iter().flatten().map(|&at| allocations[at].0).collect()
 }
 
 /// The sites that hold more at the start of most steps than of the one before: by how much usually, and how

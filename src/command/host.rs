@@ -2,14 +2,14 @@
 
 use std::io::{self, Write};
 
+use crate::trace::{AllocTrace, Bytes};
+use crate::{Error, Result};
 use indicatif::HumanCount;
 use serde_json::{Value, json};
-use tensorheap::trace::{AllocTrace, Bytes};
-use tensorheap::{Error, Result};
 
-use crate::child::{self, Allocator, Measured};
-use crate::files::{self, Source};
-use crate::{Replay, machine, report};
+use super::child::{self, Allocator, Measured};
+use super::files::{self, Source};
+use super::{Replay, machine, report};
 
 /// A replay needs its peak, this fraction more for the allocator's slack, and [`PROCESS_BYTES`].
 const SLACK_DIVISOR: u64 = 16;

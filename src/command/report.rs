@@ -1,15 +1,18 @@
 //! Tables, counts and progress for the terminal.
 
 use std::io::{self, Write};
+use std::time::Duration;
 
+use crate::trace::{AllocTrace, Bytes, Plain};
 use indicatif::{HumanCount, ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::Value;
-use tensorheap::trace::{AllocTrace, Bytes, Plain};
 
-use crate::files::Source;
+use super::files::Source;
 
 /// Progress is reported once in this many events or operators: its cost against its smoothness.
 pub const PROGRESS_STRIDE: usize = 256;
+/// The width of a bar that stands for the whole.
+const BAR_CELLS: f64 = 24.0;
 
 /// A bar on standard error that leaves nothing behind. It is hidden unless that is a terminal.
 pub fn progress(task: &str, len: Option<u64>) -> ProgressBar {
@@ -19,6 +22,13 @@ pub fn progress(task: &str, len: Option<u64>) -> ProgressBar {
     };
     let style = ProgressStyle::with_template(template).expect("the template is valid");
     bar.with_style(style).with_message(task.to_owned()).with_finish(ProgressFinish::AndClear)
+}
+
+/// A sign of life for a wait of unknown length. It is hidden as a bar is.
+pub fn spinner(task: String) -> ProgressBar {
+    let spinner = ProgressBar::new_spinner().with_message(task).with_finish(ProgressFinish::AndClear);
+    spinner.enable_steady_tick(Duration::from_millis(100));
+    spinner
 }
 
 /// A callback that moves a progress bar to the index that it is given.
@@ -43,6 +53,11 @@ pub fn counted(count: u64, noun: &str) -> String {
 /// A part of a whole, such as "97.3%".
 pub fn share(part: u64, whole: u64) -> String {
     if whole == 0 { "-".into() } else { format!("{:.1}%", 100.0 * part as f64 / whole as f64) }
+}
+
+/// A part of a whole, drawn.
+pub fn bar(part: u64, whole: u64) -> String {
+    "█".repeat((BAR_CELLS * part as f64 / whole.max(1) as f64).round() as usize)
 }
 
 /// Names an allocation trace, and says what it holds.

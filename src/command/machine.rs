@@ -12,10 +12,9 @@ pub struct Room {
 
 /// The tightest of the machine's, the container's and the process's limits, where any is known.
 pub fn room() -> Option<Room> {
-    let root = Path::new("/");
     let limits = [
-        (figure(&root.join("proc/meminfo"), "MemAvailable:").or_else(physical_bytes), "this machine has"),
-        (container_bytes(root), "this container has"),
+        (figure(Path::new("/proc/meminfo"), "MemAvailable:"), "this machine has"),
+        (total_bytes(), "this machine or container has"),
         (process_bytes(), "this process's limit (ulimit) leaves"),
     ];
     limits.into_iter().filter_map(|(bytes, limit)| Some(Room { bytes: bytes?, limit })).min()
@@ -32,34 +31,15 @@ pub fn figure(table: &Path, key: &str) -> Option<u64> {
     number.checked_mul(if words.next() == Some("kB") { 1024 } else { 1 })
 }
 
-/// The least room in this process's control group and those above it. Idle file cache counts as room.
-fn container_bytes(root: &Path) -> Option<u64> {
-    let groups = fs::read_to_string(root.join("proc/self/cgroup")).ok()?;
-    let room = |line: &str| {
-        let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
-        let [mount, limit, usage, cache] = match controllers {
-            "" => ["sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"],
-            _ if controllers.split(',').any(|name| name == "memory") => [
-                "sys/fs/cgroup/memory",
-                "memory.limit_in_bytes",
-                "memory.usage_in_bytes",
-                "total_inactive_file",
-            ],
-            _ => return None,
-        };
-        let own_room = |group: &Path| {
-            let folder = root.join(mount).join(group);
-            let number = |file| fs::read_to_string(folder.join(file)).ok()?.trim().parse::<u64>().ok();
-            let cache = figure(&folder.join("memory.stat"), cache).unwrap_or(0);
-            Some(number(limit)?.saturating_sub(number(usage).unwrap_or(0).saturating_sub(cache)))
-        };
-        Path::new(group.trim_start_matches('/')).ancestors().filter_map(own_room).min()
-    };
-    groups.lines().filter_map(room).min()
+/// The machine's memory or the container's limit, as the heap sees it, less what this process holds.
+#[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+fn total_bytes() -> Option<u64> {
+    use crate::os::{Linux, Os};
+    Some((Linux.machine().memory as u64).saturating_sub(super::process::resident_bytes().unwrap_or(0)))
 }
 
-#[cfg(unix)]
-fn physical_bytes() -> Option<u64> {
+#[cfg(all(unix, not(all(target_os = "linux", target_pointer_width = "64"))))]
+fn total_bytes() -> Option<u64> {
     // SAFETY: `sysconf` only reads a setting.
     let setting = |name| u64::try_from(unsafe { libc::sysconf(name) }).ok();
     setting(libc::_SC_PHYS_PAGES)?.checked_mul(setting(libc::_SC_PAGESIZE)?)
@@ -78,7 +58,7 @@ fn process_bytes() -> Option<u64> {
 }
 
 #[cfg(not(unix))]
-fn physical_bytes() -> Option<u64> {
+fn total_bytes() -> Option<u64> {
     None
 }
 
@@ -109,42 +89,4 @@ pub fn warm_up(bytes: u64) {
     }
     #[cfg(not(target_os = "linux"))]
     let _ = bytes;
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn room_with(files: &[(&str, &str)]) -> Option<u64> {
-        let root = tempfile::tempdir().unwrap();
-        for (name, text) in files {
-            let path = root.path().join(name);
-            fs::create_dir_all(path.parent().unwrap()).unwrap();
-            fs::write(path, text).unwrap();
-        }
-        container_bytes(root.path())
-    }
-
-    #[test]
-    fn a_parent_group_limits_its_child_and_idle_cache_is_room() {
-        let files = [
-            ("proc/self/cgroup", "0::/pod/job\n"),
-            ("sys/fs/cgroup/pod/job/memory.max", "max\n"),
-            ("sys/fs/cgroup/pod/memory.max", "1000\n"),
-            ("sys/fs/cgroup/pod/memory.current", "700\n"),
-            ("sys/fs/cgroup/pod/memory.stat", "active_file 50\ninactive_file 200\n"),
-        ];
-        assert_eq!(room_with(&files), Some(500));
-        assert_eq!(room_with(&files[..2]), None);
-    }
-
-    #[test]
-    fn an_old_style_container_sees_its_group_at_the_root() {
-        let files = [
-            ("proc/self/cgroup", "5:cpu,cpuacct:/docker/1\n4:memory:/docker/1\n"),
-            ("sys/fs/cgroup/memory/memory.limit_in_bytes", "4096\n"),
-            ("sys/fs/cgroup/memory/memory.usage_in_bytes", "96\n"),
-        ];
-        assert_eq!(room_with(&files), Some(4000));
-    }
 }

@@ -5,41 +5,46 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::str::FromStr;
 
+use crate::trace::{Bytes, Change, Estimate, Fit, OpTrace, Operator, Plain, Rule, Shortfall, TensorInfo};
+use crate::{Error, Result};
 use clap::Args;
 use indicatif::HumanCount;
 use serde::Serialize;
 use serde_json::{Value, json};
-use tensorheap::trace::{Bytes, Estimate, Fit, OpTrace, Operator, Plain, Rule, Shortfall, TensorInfo};
-use tensorheap::{Error, Result};
 
-use crate::Common;
-use crate::files::{self, Source};
-use crate::report::{self, counted, share};
+use super::Common;
+use super::files::{self, Source};
+use super::model::{Job, Recorded};
+use super::report::{self, counted, share};
+use super::verdict::{self, Gpu, Verdict};
 
 /// How many operators the report names as the sources of the peak.
 const TOP_OPERATORS: usize = 6;
-/// The width of a bar that stands for the whole peak.
-const BAR_CELLS: f64 = 24.0;
+const TOP_TENSORS: usize = 10;
 
 #[derive(Args)]
 pub struct Options {
     #[command(flatten)]
     common: Common,
+    #[command(flatten)]
+    gpu: Gpu,
     /// Fit into this much by recomputing: a share of the peak (50%) or a size (8GiB)
-    #[arg(long, value_name = "SHARE|BYTES", allow_hyphen_values = true)]
+    #[arg(long, value_name = "SHARE|BYTES", allow_hyphen_values = true, conflicts_with = "gpu")]
     budget: Option<Budget>,
     /// The trace's device to report on, such as cuda:0 [default: the one with the highest peak]
     #[arg(long)]
     device: Option<String>,
-    /// How many of the largest tensors at the peak to list
-    #[arg(long, value_name = "N", default_value_t = 10)]
-    top: usize,
+    /// How many of the largest tensors at the peak to list [default: 10, or none with --model]
+    #[arg(long, value_name = "N")]
+    top: Option<usize>,
     /// Also list the signed change of every operator
     #[arg(long)]
     changes: bool,
     /// Give each call of an operator a workspace, such as aten.convolution=64MiB; may be repeated
     #[arg(long, value_name = "OP=BYTES", value_parser = workspace)]
     workspace: Vec<(String, Bytes)>,
+    #[command(flatten)]
+    job: Job,
 }
 
 #[derive(Clone, Copy)]
@@ -93,13 +98,24 @@ struct Findings<'a> {
     at_peak: Vec<TensorInfo<'a>>,
     /// `None` for a step beyond the simulated device.
     reserved_bytes: Option<u64>,
+    verdict: Verdict,
+    model: Option<Recorded>,
     /// The budget in bytes, and how the step fares under it.
     budget: Option<(u64, Result<Fit, Shortfall<'a>>)>,
 }
 
 pub fn run(options: &Options, out: &mut dyn Write) -> Result<()> {
-    let source = Source::new(&options.common)?;
-    let mut trace = source.read(|reader| OpTrace::read(reader))?;
+    let (source, mut trace, model) = match &options.job.model {
+        Some(name) => {
+            let (trace, model) = options.job.record(name, options.gpu)?;
+            (Source::named(name), trace, Some(model))
+        }
+        None => {
+            let source = Source::new(&options.common)?;
+            let trace = source.read(|reader| OpTrace::read(reader))?;
+            (source, trace, None)
+        }
+    };
     let operators = trace.len();
     for (name, Bytes(bytes)) in &options.workspace {
         if !trace.operators().any(|operator| operator.name() == name) {
@@ -128,11 +144,14 @@ pub fn run(options: &Options, out: &mut dyn Write) -> Result<()> {
         let bytes = budget.bytes(estimate.peak_bytes());
         (bytes, estimate.fit_with(bytes, report::progress_to("fitting the budget", trace.len())))
     });
+    let (at_peak, allocations) = (estimate.live_at_peak(), estimate.allocations()?);
     let findings = Findings {
         trace: &trace,
         operators,
         estimate,
-        at_peak: estimate.live_at_peak(),
+        verdict: Verdict::new(&at_peak, &allocations, options.gpu),
+        model,
+        at_peak,
         reserved_bytes,
         budget,
     };
@@ -144,7 +163,9 @@ pub fn run(options: &Options, out: &mut dyn Write) -> Result<()> {
     }
     if let Some(path) = &options.common.plot {
         let mut plot = estimate.plot(&source.title());
-        if reserved_bytes.is_some() {
+        if findings.is_pytorch(options) {
+            plot = plot.curve("PyTorch reserves", verdict::curve(&trace, &allocations));
+        } else if reserved_bytes.is_some() {
             plot = plot.curve("reserved", reserved);
         }
         if let Some((_, Ok(fit))) = &findings.budget {
@@ -159,7 +180,33 @@ pub fn run(options: &Options, out: &mut dyn Write) -> Result<()> {
 }
 
 impl Findings<'_> {
+    /// Whether the question is about PyTorch's allocator.
+    fn is_pytorch(&self, options: &Options) -> bool {
+        self.model.is_some() || options.gpu.gpu.is_some() || self.verdict.has_roles()
+    }
+
     fn print(&self, options: &Options, source: &Source, out: &mut dyn Write) -> io::Result<()> {
+        match &self.model {
+            Some(model) => model.introduce(&options.job, source, out)?,
+            None => self.print_totals(source, out)?,
+        }
+        if self.is_pytorch(options) {
+            self.verdict.print(out)?;
+        }
+        if let Some(model) = &self.model {
+            model.conclude(&options.job, out)?;
+        }
+        if let Some((_, Ok(fit))) = &self.budget {
+            print_fit(out, fit)?;
+        }
+        if !self.at_peak.is_empty() && (self.model.is_none() || options.top.is_some()) {
+            self.print_sources(out)?;
+            self.print_largest(options.top.unwrap_or(TOP_TENSORS), out)?;
+        }
+        if options.changes { self.print_changes(out) } else { Ok(()) }
+    }
+
+    fn print_totals(&self, source: &Source, out: &mut dyn Write) -> io::Result<()> {
         let (estimate, peak) = (self.estimate, self.estimate.peak_bytes());
         let operators = counted(self.operators as u64, "operator");
         writeln!(out, "{source}: {operators}, memory on {:.40}", Plain(estimate.device()))?;
@@ -174,7 +221,7 @@ impl Findings<'_> {
             rows.push(row(
                 "reserved",
                 bytes,
-                format!("by the GPU caching allocator; the peak uses {}", share(peak, bytes)),
+                format!("by tensorheap's GPU allocator; the peak uses {}", share(peak, bytes)),
             ));
         }
         if let Some((bytes, _)) = self.budget {
@@ -184,25 +231,14 @@ impl Findings<'_> {
             let name = format!("peak on {:.40}", Plain(other.device()));
             rows.push(row(&name, other.peak_bytes(), format!("final {}", Bytes(other.final_bytes()))));
         }
-        report::table(out, "<>><", &rows)?;
+        report::table(out, "<>><", &rows)
+    }
 
-        if let Some((_, Ok(fit))) = &self.budget {
-            print_fit(out, fit)?;
-        }
-        if !self.at_peak.is_empty() {
-            self.print_sources(out)?;
-            self.print_largest(options.top, out)?;
-        }
-        if options.changes {
-            writeln!(out, "\n  {:>9}   {:>16}   {:>16}   operator", "line", "change", "live bytes")?;
-            for change in estimate.changes() {
-                let (line, name) = (change.operator.line(), Plain(change.operator.name()));
-                writeln!(
-                    out,
-                    "  {line:>9}   {:>+16}   {:>16}   {name:.80}",
-                    change.change_bytes, change.live_bytes
-                )?;
-            }
+    fn print_changes(&self, out: &mut dyn Write) -> io::Result<()> {
+        writeln!(out, "\n  {:>9}   {:>16}   {:>16}   operator", "line", "change", "live bytes")?;
+        for Change { operator, change_bytes, live_bytes } in self.estimate.changes() {
+            let (line, name) = (operator.line(), Plain(operator.name()));
+            writeln!(out, "  {line:>9}   {change_bytes:>+16}   {live_bytes:>16}   {name:.80}")?;
         }
         Ok(())
     }
@@ -218,13 +254,12 @@ impl Findings<'_> {
         }
         let mut rows = vec![["the peak comes from", "tensors", "size", "share", ""].map(String::from)];
         rows.extend(sources.iter().map(|&PeakSource { op, tensors, bytes }| {
-            let bar = "█".repeat((BAR_CELLS * bytes as f64 / peak as f64).round() as usize);
             [
                 format!("{:.40}", Plain(op)),
                 HumanCount(tensors).to_string(),
                 Bytes(bytes).to_string(),
                 share(bytes, peak),
-                bar,
+                report::bar(bytes, peak),
             ]
         }));
         report::table(out, "<>>><", &rows)
@@ -260,7 +295,7 @@ impl Findings<'_> {
     fn json(&self, options: &Options, out: &mut dyn Write) -> io::Result<()> {
         let place = |operator: Operator<'_>| json!({ "line": operator.line(), "op": operator.name() });
         let totals = |of: &Estimate<'_>| json!({ "device": of.device(), "peak_bytes": of.peak_bytes(), "final_bytes": of.final_bytes() });
-        let largest = self.at_peak.iter().take(options.top).map(|tensor| {
+        let largest = self.at_peak.iter().take(options.top.unwrap_or(TOP_TENSORS)).map(|tensor| {
             json!({
                 "name": tensor.name(),
                 "bytes": tensor.bytes(),
@@ -278,6 +313,11 @@ impl Findings<'_> {
             "devices": Value::from_iter(self.trace.estimates().iter().map(totals)),
         });
         report::extend(&mut summary, totals(&self.estimate));
+        report::extend(&mut summary, json!(self.verdict));
+        report::extend(
+            &mut summary,
+            self.model.as_ref().map_or(Value::Null, |model| model.json(&options.job)),
+        );
         if let Some((bytes, outcome)) = &self.budget {
             report::extend(&mut summary, json!({ "budget_bytes": bytes, "fits": outcome.is_ok() }));
             let details = match outcome {

@@ -5,11 +5,11 @@ use std::fs::{self, File};
 use std::io::{self, IsTerminal, Read, StdoutLock, Write};
 use std::path::{Path, PathBuf};
 
-use tensorheap::trace::{Plain, Plot};
-use tensorheap::{Error, Result};
+use crate::trace::{Plain, Plot};
+use crate::{Error, Result};
 
-use crate::Common;
-use crate::report::progress;
+use super::Common;
+use super::report::progress;
 
 /// A trace file, or standard input.
 pub struct Source(Option<PathBuf>);
@@ -25,6 +25,11 @@ impl Source {
             return refuse("--plot would overwrite the trace");
         }
         Ok(Self(options.trace.clone().filter(|path| path != Path::new("-"))))
+    }
+
+    /// What is reported on in place of a file.
+    pub fn named(name: &str) -> Self {
+        Self(Some(name.into()))
     }
 
     /// Runs a reader on the text, with a progress bar, and names the source in any error.

@@ -7,13 +7,13 @@ use std::env;
 use std::io::{self, BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
 
+use crate::trace::{AllocTrace, Event};
+use crate::{Error, Result, TensorHeap};
 use clap::{Args, ValueEnum};
 use serde::{Deserialize, Serialize};
-use tensorheap::trace::{AllocTrace, Event};
-use tensorheap::{Error, Result, TensorHeap};
 
-use crate::process;
-use crate::report::{self, PROGRESS_STRIDE};
+use super::process;
+use super::report::{self, PROGRESS_STRIDE};
 
 /// Resident memory is sampled whenever this fraction of the peak has come or gone: time against detail.
 const SAMPLES_PER_PEAK: u64 = 64;

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::machine::figure;
+use super::machine::figure;
 
 const STATUS: &str = "/proc/self/status";
 

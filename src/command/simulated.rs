@@ -2,14 +2,14 @@
 
 use std::io::{self, Write};
 
+use crate::trace::{AllocTrace, Bytes, Event, Simulation, SimulationOptions};
+use crate::{Error, Result};
 use indicatif::HumanCount;
 use serde_json::json;
-use tensorheap::trace::{AllocTrace, Bytes, Event, Simulation, SimulationOptions};
-use tensorheap::{Error, Result};
 
-use crate::Replay;
-use crate::files::{self, Source};
-use crate::report::{self, counted, share};
+use super::Replay;
+use super::files::{self, Source};
+use super::report::{self, counted, share};
 
 pub fn run(options: &Replay, source: &Source, trace: &AllocTrace, out: &mut dyn Write) -> Result<()> {
     let (capacity_bytes, repeat) =
