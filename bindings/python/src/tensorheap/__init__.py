@@ -1,19 +1,38 @@
-"""Watching and steering the heap, in a program that was started with `tensorheap run -- python ...`.
+"""Watching and steering the heap in a program that was started with `tensorheap run -- python ...`, and
+estimating the memory of a PyTorch step.
 
-Importing this changes nothing.
+Importing this changes nothing. `record`, `estimate` and `weightless` import PyTorch when they are first used.
 """
 
 import ctypes
 import enum
 import functools
+import importlib
 import math
 import operator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-__all__ = ["NotActiveError", "Settings", "Stats", "active", "configure", "stats", "trim"]
+from ._errors import RecordingError, needing_torch
+
+__all__ = ["NotActiveError", "RecordingError", "Settings", "Stats", "active", "configure", "stats", "trim"]
 __version__ = "0.1.0"
 
 _UNSET = 2**64 - 1
+
+if TYPE_CHECKING:
+    from ._estimate import Estimate as Estimate
+    from ._estimate import estimate as estimate
+    from ._recorder import record as record
+    from ._weightless import weightless as weightless
+else:
+
+    def __getattr__(name: str) -> object:
+        homes = {"Estimate": "_estimate", "estimate": "_estimate", "record": "_recorder", "weightless": "_weightless"}
+        if name not in homes:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        with needing_torch():
+            return getattr(importlib.import_module(f".{homes[name]}", __name__), name)
 
 
 class NotActiveError(RuntimeError):
