@@ -32,8 +32,20 @@ pub fn run(options: &Replay, source: &Source, trace: &AllocTrace, out: &mut dyn 
     let simulation = simulation.map_err(|error| Error::other(format!("{source}: {error}")))?;
 
     if options.common.json {
-        let mut object = json!(simulation);
-        report::extend(&mut object, json!({ "device": "simulated", "capacity_bytes": capacity_bytes }));
+        let object = json!({
+            "device": "simulated",
+            "capacity_bytes": capacity_bytes,
+            "peak_requested_bytes": simulation.peak_requested_bytes,
+            "peak_reserved_bytes": simulation.peak_reserved_bytes,
+            "driver_calls": simulation.driver_calls,
+            "host_waits": simulation.host_waits,
+            "stream_waits": simulation.stream_waits,
+            "moved_bytes": simulation.moved_bytes,
+            "allocations": simulation.allocations,
+            "allocated_bytes": simulation.allocated_bytes,
+            "steps": simulation.steps,
+            "last_driver_call_step": simulation.last_driver_call_step,
+        });
         report::json(out, &object)?;
     } else {
         report::introduce(out, source, trace)?;

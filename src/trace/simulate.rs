@@ -2,8 +2,6 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use serde::Serialize;
-
 use super::{AllocTrace, Event, saturate};
 use crate::device::{Access, Block, CachingAllocator, SimulatedDriver, SimulatedOptions, Stream};
 use crate::{Error, Result};
@@ -92,7 +90,7 @@ impl SimulationOptions {
 /// assert_eq!((report.peak_requested_bytes, report.peak_reserved_bytes), (3 << 20, 4 << 20));
 /// # Ok::<(), tensorheap::Error>(())
 /// ```
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Simulation {
     /// The most that was live at once, as requested.
@@ -141,20 +139,7 @@ impl AllocTrace {
 
     /// Like [`simulate`](Self::simulate), and tells `observe` the live and the reserved bytes after
     /// every event.
-    ///
-    /// # Errors
-    ///
-    /// As for [`simulate`](Self::simulate).
-    ///
-    /// ```
-    /// # use tensorheap::trace::AllocTrace;
-    /// let trace = AllocTrace::read("event,id,bytes\nalloc,0,100\nfree,0,\n".as_bytes())?;
-    /// let mut timeline = Vec::new();
-    /// trace.simulate_with(&Default::default(), |live, reserved| timeline.push((live, reserved)))?;
-    /// assert_eq!(timeline, [(100, 2 << 20), (0, 2 << 20)]);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
-    pub fn simulate_with(
+    pub(crate) fn simulate_with(
         &self,
         options: &SimulationOptions,
         mut observe: impl FnMut(u64, u64),

@@ -1,5 +1,5 @@
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 
 use tensorheap::Error;
 use tensorheap::trace::AllocTrace;
@@ -12,6 +12,8 @@ const TRACE: &str =
 struct Watcher {
     largest: usize,
     live: Cell<usize>,
+    /// What was live after each allocation.
+    levels: RefCell<Vec<usize>>,
     written: Cell<usize>,
 }
 
@@ -22,6 +24,7 @@ unsafe impl GlobalAlloc for Watcher {
             return std::ptr::null_mut();
         }
         self.live.update(|live| live + layout.size());
+        self.levels.borrow_mut().push(self.live.get());
         // SAFETY: the caller's contract.
         unsafe { System.alloc_zeroed(layout) }
     }
@@ -39,12 +42,8 @@ unsafe impl GlobalAlloc for Watcher {
 #[test]
 fn every_byte_is_written_and_every_block_returned() {
     let watcher = Watcher { largest: usize::MAX, ..Watcher::default() };
-    let mut live = Vec::new();
-    AllocTrace::read(TRACE.as_bytes())
-        .unwrap()
-        .replay_with(&watcher, |_| live.push(watcher.live.get()))
-        .unwrap();
-    assert_eq!(live, [5000, 5000, 5000, 5033, 5033, 33, 9033]);
+    AllocTrace::read(TRACE.as_bytes()).unwrap().replay(&watcher).unwrap();
+    assert_eq!(watcher.levels.take(), [5000, 5033, 9033]);
     assert_eq!((watcher.written.get(), watcher.live.get()), (14_033, 0));
 }
 
