@@ -1,4 +1,4 @@
-//! What the two trace targets share: saving lines as people do, damaging them, and judging the outcome.
+//! What the trace targets share: saving lines as people do, damaging them, and judging the outcome.
 
 use arbitrary::{Arbitrary, Unstructured};
 use tensorheap::Error;
@@ -16,10 +16,18 @@ pub struct Style {
 
 /// Replaces a few bytes, or the whole text, by any others.
 #[derive(Arbitrary, Debug)]
-struct Splice {
+pub struct Splice {
     at: u16,
     removed: u8,
     inserted: Vec<u8>,
+}
+
+impl Splice {
+    pub fn apply(&self, text: &mut Vec<u8>) {
+        let start = usize::from(self.at) % (text.len() + 1);
+        let end = text.len().min(start + usize::from(self.removed));
+        text.splice(start..end, self.inserted.iter().copied());
+    }
 }
 
 impl Style {
@@ -33,11 +41,7 @@ impl Style {
             text.insert(0, '\u{feff}');
         }
         let mut text = text.into_bytes();
-        for splice in self.damage.iter().flatten() {
-            let start = usize::from(splice.at) % (text.len() + 1);
-            let end = text.len().min(start + usize::from(splice.removed));
-            text.splice(start..end, splice.inserted.iter().copied());
-        }
+        self.damage.iter().flatten().for_each(|splice| splice.apply(&mut text));
         text
     }
 
