@@ -24,7 +24,7 @@ const INSTALL: &str = "--model needs Python with the wheel: run pip install 'ten
 /// Its fields are the request that Python gets.
 #[derive(Args, Serialize)]
 #[command(next_help_heading = "For a model, with no weights and no GPU")]
-#[command(group(ArgGroup::new("choices").multiple(true).requires("model").args([
+#[command(group(ArgGroup::new("choices").multiple(true).requires("model").conflicts_with("trace").args([
     "batch", "seq", "image_size", "train", "inference", "dtype", "autocast", "optimizer", "checkpointing", "kernels",
 ])))]
 pub struct Job {
@@ -44,7 +44,7 @@ pub struct Job {
     #[arg(long)]
     train: bool,
     /// One forward pass in inference mode, which is the default
-    #[arg(long, conflicts_with = "train")]
+    #[arg(long, conflicts_with_all = ["train", "optimizer", "checkpointing"])]
     #[serde(skip)]
     inference: bool,
     /// The weights' type; the last three are for inference [default: as the model was saved]

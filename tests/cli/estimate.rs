@@ -58,6 +58,36 @@ fn a_budget_is_a_share_or_a_size_and_has_a_price() {
 }
 
 #[test]
+fn the_verdict_is_by_what_pytorch_reserves_and_the_allowance() {
+    let folder = Folder::new();
+    // The second tensor does not fit the first one's segment, but an expandable one grows.
+    let trace = r#"{"op":"argument","outputs":[{"name":"w","shape":[20971520],"dtype":"u8","role":"weight"}]}
+        {"op":"f","outputs":[{"name":"a","shape":[41943040],"dtype":"u8"}]}
+        {"op":"del","inputs":["a"]}
+        {"op":"g","outputs":[{"name":"b","shape":[62914560],"dtype":"u8","role":"gradient"}]}"#;
+    let expected = json!({
+        "peak_bytes": 80 << 20,
+        "weights_bytes": 20 << 20,
+        "gradients_bytes": 60 << 20,
+        "activations_bytes": 0,
+        "pytorch_reserved_bytes": 120 << 20,
+        "pytorch_expandable_bytes": 80 << 20,
+        "fits": true,
+    });
+    assert_includes(&folder.pipe(trace, "estimate --json --gpu 130MiB --allowance 10MiB").json(), expected);
+    let report = folder.pipe(trace, "estimate --gpu 129MiB --allowance 10MiB --plot step.svg").report();
+    assert_has(&report, &["does not fit: it needs 130.0 MiB", "would fit with PYTORCH_CUDA_ALLOC_CONF"]);
+    assert_has(&folder.read("step.svg"), &["PyTorch reserves, peak 120.0 MiB"]);
+}
+
+#[test]
+fn a_model_without_python_gets_one_line() {
+    let run = crate::Run::of(Folder::new().command("estimate --model gpt2").env("PATH", ""), "");
+    run.assert_fails(1, &["pip install 'tensorheap[torch]'"]);
+    assert_eq!(run.stderr.lines().count(), 1);
+}
+
+#[test]
 fn missing_costs_are_owned_up_to() {
     let folder = Folder::new();
     let untimed = OPERATORS.replace("cost_ns", "note");

@@ -2,6 +2,7 @@
 #![cfg(feature = "cli")]
 
 mod estimate;
+mod explain;
 mod host;
 #[cfg(all(target_os = "linux", target_env = "gnu", target_pointer_width = "64"))]
 mod run;
@@ -48,7 +49,7 @@ impl Folder {
         folder
     }
 
-    fn write(&self, name: &str, text: &str) {
+    fn write(&self, name: &str, text: impl AsRef<[u8]>) {
         fs::write(self.0.path().join(name), text).unwrap();
     }
 
@@ -129,7 +130,7 @@ fn assert_includes(object: &Value, expected: Value) {
 fn help_names_every_command_and_flag() {
     let folder = Folder::new();
     let help = folder.run("--help").report();
-    assert_has(&help, &["replay", "estimate"]);
+    assert_has(&help, &["replay", "estimate", "explain"]);
     assert!(!help.contains("replay-child"));
     assert_has(
         &folder.run("replay --help").report(),
@@ -150,6 +151,13 @@ fn wrong_usage_exits_with_2_and_says_what_is_expected() {
         ("estimate step.jsonl --budget NaN%", "such as 50%"),
         ("estimate step.jsonl --budget -5%", "such as 50%"),
         ("estimate step.jsonl --workspace grow", "OP=BYTES"),
+        ("estimate step.jsonl --gpu 24", "24GiB"),
+        ("estimate step.jsonl --train", "cannot be used"),
+        ("estimate --train", "--model"),
+        ("estimate --model gpt2 --inference --checkpointing", "cannot be used"),
+        ("estimate step.jsonl --model gpt2", "cannot be used"),
+        ("estimate --model gpt2 --optimizer sgd", "--train"),
+        ("estimate --model gpt2 --batch 0", "--batch"),
         ("replay run.csv --device tpu", "simulated"),
         ("replay run.csv --device simulated --capacity lots", "80GB"),
         ("replay run.csv --device simulated --repeat many", "--repeat"),

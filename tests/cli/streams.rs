@@ -50,6 +50,29 @@ fn a_malformed_trace_gets_its_file_line_and_cause_and_no_report() {
 }
 
 #[test]
+fn another_kind_of_file_is_named_by_every_reader() {
+    let folder = Folder::new();
+    let files: [(&[u8], &str); 6] = [
+        (b"PK\x03\x04\x14\0\r\0", "a zip archive"),
+        (b"\x93NUMPY\x01\0v\0{'descr': '<f4'}\n", "a numpy array"),
+        (b"\x02\0\0\0\0\0\0\0{}", "a safetensors file"),
+        (b"{\n  \"model_type\": \"gpt2\"\n}", "a model's configuration"),
+        (b"{\"traceEvents\": []}", "a profiler's timeline"),
+        (b"\x28\xb5\x2f\xfd\0", "a zstd file"),
+    ];
+    for (bytes, kind) in files {
+        folder.write("other", bytes);
+        for command in ["estimate", "replay", "explain"] {
+            folder.run(&format!("{command} other")).assert_fails(1, &[kind]);
+        }
+    }
+    folder.write("other", b"\x80\x04].");
+    folder.run("estimate other").assert_fails(1, &["is for `explain`"]);
+    folder.run("explain run.csv").assert_fails(1, &["is for `replay`"]);
+    folder.run("explain step.jsonl").assert_fails(1, &["is for `estimate`"]);
+}
+
+#[test]
 fn a_file_that_cannot_be_read_or_written_is_named() {
     let folder = Folder::new();
     for (command, trace, file) in COMMANDS {
@@ -94,8 +117,9 @@ fn a_closed_pipe_does_not_hide_a_missed_budget() {
 #[cfg(target_os = "linux")]
 mod linux {
     use std::fs::File;
-    use std::io::Read;
+    use std::io::{Read, Write};
     use std::os::fd::FromRawFd;
+    use std::process::{Command, Stdio};
     use std::ptr::{null, null_mut};
 
     use super::*;
@@ -107,6 +131,21 @@ mod linux {
         unsafe {
             assert_eq!(libc::openpty(&mut screen, &mut program, null_mut(), null(), null()), 0);
             (File::from_raw_fd(screen), File::from_raw_fd(program))
+        }
+    }
+
+    #[test]
+    fn an_endless_trace_of_new_names_is_refused_with_or_without_a_memory_limit() {
+        for (ulimit, words) in [("ulimit -v 150000", "not enough memory"), (":", "limit of 256 MiB")] {
+            let script = format!("{ulimit}; exec \"$0\" estimate");
+            let mut shell = Command::new("sh");
+            shell.args(["-c", &script, env!("CARGO_BIN_EXE_tensorheap")]);
+            let mut child = shell.stdin(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+            let (mut input, name) = (child.stdin.take().unwrap(), "n".repeat(1 << 20));
+            assert!((0..1000).any(|number| writeln!(input, r#"{{"op":"{number}{name}"}}"#).is_err()));
+            let ended = child.wait_with_output().unwrap();
+            assert_eq!(ended.status.code(), Some(1));
+            assert_has(&String::from_utf8_lossy(&ended.stderr), &[words]);
         }
     }
 

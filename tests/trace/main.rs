@@ -9,6 +9,7 @@ mod read_csv;
 mod read_jsonl;
 mod record;
 mod replay;
+mod snapshot;
 
 use std::path::PathBuf;
 

@@ -29,6 +29,9 @@ fn files_as_people_save_them_read_alike() {
         CLEAN.replace(',', "\t"),
         format!("sep=,\r\n{CLEAN}"),
         CLEAN.to_uppercase(),
+        format!("Allocations of step 3,,,\n,,,\n# event, as exported\n{CLEAN}"),
+        format!("\"Run 7; one event a row\";;;\r\n{}", CLEAN.replace(',', ";").replace("4096", "4,096E+03")),
+        CLEAN.replace("4096", "4.096E+03").replace("100", "1.0000e2"),
         "bytes,\"a, b\",id,event\n4096,\"x,y\",0,alloc\n,,,step\n100,5\" disk,1,alloc\n4096,,0,free".into(),
         "\"event\", \"id\",\"bytes\"\r\n\"alloc\", \"0\",\"4096\"\r\nstep\r\nalloc,1,100,\r\nfree,0".into(),
         ",event,id,bytes,stream\n0,alloc,0.0,4096.0,0.0\n1,step,,,\n2,alloc,1.0,100.0,\n3,free,0.0,,".into(),
@@ -61,7 +64,9 @@ fn bad_rows_get_their_line_and_cause() {
         ("alloc,2,-8,0", "whole number"),
         ("alloc,2,1.5,0", "whole number"),
         ("alloc,2,4.000,0", "whole number"),
-        ("alloc,2,1.2E+09,0", "whole number"),
+        ("alloc,2,1.2E+09,0", "all its digits"),
+        ("alloc,2,3.763E+04,0", "all its digits"),
+        ("alloc,2,3.76325E+04,0", "whole number"),
         ("alloc,2,18446744073709551616,0", "whole number"),
         ("alloc,2,18446744073709551615,0", "1 PiB"),
         ("alloc,2,4,096,0", "5 cells"),
@@ -84,6 +89,8 @@ fn a_stray_quote_does_not_swallow_rows() {
 fn bad_headers_are_refused() {
     assert_refused(read(""), 1, "empty");
     assert_refused(read("alloc,0,8,0\n"), 1, "expected a header");
+    assert_refused(read(&format!("alloc,9,8,0\n{CLEAN}")), 1, "expected a header");
+    assert_refused(read(&format!("{}{CLEAN}", "title\n".repeat(1001))), 1, "expected a header");
     assert_refused(read("\nevent,id,size\n"), 2, "no column \"bytes\"");
     assert_refused(read("event,id,bytes,Bytes\n"), 1, "two columns");
     assert_refused(read(&CLEAN.replace('\n', "\r")), 1, "bare CR");

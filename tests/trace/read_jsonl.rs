@@ -100,6 +100,14 @@ fn bad_outputs_get_their_line_and_cause() {
 }
 
 #[test]
+fn elements_of_less_than_a_byte_are_packed() {
+    for (dtype, bytes) in [("int4", 501), ("torch.uint4", 501), ("NF4", 501), ("int2", 251), ("fp8", 1001)] {
+        let line = format!(r#"{{"op":"a","outputs":[{{"name":"x","shape":[1001],"dtype":"{dtype}"}}]}}"#);
+        assert_eq!(read(&line).unwrap().estimate().peak_bytes(), bytes, "{dtype}");
+    }
+}
+
+#[test]
 fn empty_endless_and_deeply_nested_input_is_refused() {
     assert_refused(read(" \n"), 1, "empty");
     assert_refused(OpTrace::read(io::repeat(b' ')), 1, "longer than the limit");

@@ -4,13 +4,15 @@ use std::collections::BTreeMap;
 
 use hashbrown::{HashMap, HashSet};
 
-use super::pickle::{Pickle, Value};
+use super::pickle::{Pickle, TOO_DENSE, Value};
 use super::stacks::{Frame, Stack, Stacks};
 use crate::trace::input::{self, Cause};
 
 /// Each look-up goes through a dict's keys, and a dict may be shared.
 const MAX_KEYS: usize = 256;
 const MAX_DEVICES: usize = 1024;
+/// About what an event or block takes by the time it is explained, even if it shares its dict.
+const ENTRY_BYTES: u64 = 128;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Action {
@@ -101,8 +103,9 @@ impl<'a> Dict<'a> {
 
 /// The record of each device that has segments or history, by its index.
 pub(super) fn read(pickle: &Pickle, top: Value) -> Result<(BTreeMap<usize, Record>, Stacks), Cause> {
-    let (keys, stacks) = (Keys::of(pickle), Stacks::default());
-    let mut reader = Reader { pickle, keys, stacks, seen: HashSet::new(), known: HashMap::new() };
+    let (keys, stacks, spare_bytes) = (Keys::of(pickle), Stacks::default(), pickle.spare_bytes);
+    let mut reader =
+        Reader { pickle, keys, stacks, spare_bytes, seen: HashSet::new(), known: HashMap::new() };
     let mut devices = BTreeMap::<_, Record>::new();
     // `torch.cuda.memory_snapshot()` is the segments alone.
     let (mut segments, mut histories) = (top, None);
@@ -133,6 +136,7 @@ struct Reader<'a> {
     pickle: &'a Pickle,
     keys: Keys,
     stacks: Stacks,
+    spare_bytes: u64,
     /// The lists of segments, blocks and events that have been read.
     seen: HashSet<Value>,
     /// By their lists of frames, which may be shared too.
@@ -143,6 +147,7 @@ impl<'a> Reader<'a> {
     /// A list that may appear only once. Otherwise a small file could hold any number of events.
     fn items(&mut self, list: Value) -> Result<&'a [Value], Cause> {
         let items = self.pickle.list(list).ok_or("this pickle is no memory snapshot: a list is missing")?;
+        self.spare_bytes = self.spare_bytes.checked_sub(ENTRY_BYTES * items.len() as u64).ok_or(TOO_DENSE)?;
         self.seen.try_reserve(1).map_err(input::no_memory)?;
         if !items.is_empty() && !self.seen.insert(list) {
             return Err("the same list of blocks or events appears twice".into());

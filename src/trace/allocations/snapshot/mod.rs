@@ -21,6 +21,7 @@ mod stacks;
 mod steps;
 mod timeline;
 
+use std::cell::Cell;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fmt;
@@ -180,22 +181,35 @@ pub fn read(mut reader: impl Read) -> Result<Vec<Device>> {
     unpack(&mut reader)
 }
 
+struct Counted<'a>(&'a mut dyn Read, &'a Cell<u64>);
+
+impl Read for Counted<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer).inspect(|&len| self.1.update(|sum| sum + len as u64))
+    }
+}
+
 fn unpack(reader: &mut dyn Read) -> Result<Vec<Device>> {
-    let file = kind::peek(reader)?;
+    let file_bytes = Cell::new(0);
+    let file = kind::peek(Counted(reader, &file_bytes))?;
     let devices = if kind::head(&file).starts_with(kind::GZIP) {
         let inner = kind::peek(MultiGzDecoder::new(file)).map_err(pickle::unreadable);
-        inner.and_then(|inner| explain(inner, "this gzip file holds"))
+        inner.and_then(|inner| explain(inner, &file_bytes, "this gzip file holds"))
     } else {
-        explain(file, "this is")
+        explain(file, &file_bytes, "this is")
     };
     devices.map_err(|cause| Error::format(None, cause))
 }
 
-fn explain(mut file: kind::Peeked<impl Read>, subject: &str) -> Result<Vec<Device>, Cause> {
+fn explain(
+    mut file: kind::Peeked<impl Read>,
+    file_bytes: &Cell<u64>,
+    subject: &str,
+) -> Result<Vec<Device>, Cause> {
     if !kind::is_pickle(kind::head(&file)) {
         return Err(format!("{subject} no snapshot, but {}", kind::describe(kind::head(&file))));
     }
-    let (pickle, top) = Pickle::read(&mut file)?;
+    let (pickle, top) = Pickle::read(&mut file, file_bytes)?;
     io::copy(&mut file.take(MAX_TRAILING_BYTES), &mut io::sink()).map_err(pickle::unreadable)?;
     let (records, stacks) = layout::read(&pickle, top)?;
     drop(pickle);

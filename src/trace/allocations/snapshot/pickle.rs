@@ -3,6 +3,7 @@
 //! An object that the pickle shares stays one object. The pickle crates copy it for each use, and a
 //! snapshot uses each frame thousands of times.
 
+use std::cell::Cell;
 use std::io::{self, BufReader, Read};
 
 use crate::trace::input::{self, Cause, MAX_LINE_BYTES};
@@ -10,6 +11,12 @@ use crate::trace::names::Names;
 
 /// The most that a pickle may take here, by the prices below. It keeps every index within 30 bits.
 const MAX_BYTES: u64 = 4 << 30;
+/// It may take this much, and [`BYTES_PER_FILE_BYTE`] more for each byte of the file as stored. Only a gzip file
+/// that is nearly all repetition asks for more.
+const SPARE_BYTES: u64 = 512 << 20;
+const BYTES_PER_FILE_BYTE: u64 = 256;
+pub(super) const TOO_DENSE: &str =
+    "it unpacks to more than the limit of 512 MiB beyond 256 times its size; gunzip it first";
 /// An opcode leaves at most one handle.
 const OPCODE_BYTES: u64 = 4;
 const NUMBER_BYTES: u64 = 8;
@@ -52,11 +59,13 @@ pub(super) struct Pickle {
     numbers: Vec<u64>,
     texts: Names,
     containers: Vec<Container>,
+    /// What is left of the memory that its file allows.
+    pub spare_bytes: u64,
 }
 
 impl Pickle {
-    /// Reads one, and returns it with its outermost value.
-    pub(super) fn read(reader: &mut dyn Read) -> Result<(Self, Value), Cause> {
+    /// Reads one, and returns it with its outermost value. `file_bytes` counts what the reader has taken of the file.
+    pub(super) fn read(reader: &mut dyn Read, file_bytes: &Cell<u64>) -> Result<(Self, Value), Cause> {
         let mut machine = Machine {
             reader: BufReader::with_capacity(64 << 10, reader),
             pickle: Self::default(),
@@ -66,7 +75,7 @@ impl Pickle {
             buffer: Vec::new(),
             spent_bytes: 0,
         };
-        machine.run().map(|top| (machine.pickle, top))
+        machine.run(file_bytes).map(|top| (machine.pickle, top))
     }
 
     pub(super) fn number(&self, value: Value) -> Option<u64> {
@@ -109,12 +118,14 @@ struct Machine<'a> {
 }
 
 impl Machine<'_> {
-    fn run(&mut self) -> Result<Value, Cause> {
+    fn run(&mut self, file_bytes: &Cell<u64>) -> Result<Value, Cause> {
         loop {
             self.spent_bytes += OPCODE_BYTES;
             if self.spent_bytes >= MAX_BYTES {
                 return Err("the snapshot would take more than the limit of 4 GiB in memory".into());
             }
+            let allowed_bytes = SPARE_BYTES + BYTES_PER_FILE_BYTE * file_bytes.get();
+            self.pickle.spare_bytes = allowed_bytes.checked_sub(self.spent_bytes).ok_or(TOO_DENSE)?;
             let [opcode] = self.bytes()?;
             if opcode == b'.' {
                 return self.top();
