@@ -59,10 +59,10 @@ fn foreign(head: &[u8]) -> Option<&'static str> {
 pub(super) fn describe(head: &[u8]) -> &'static str {
     foreign(head).unwrap_or(match head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(head).trim_ascii() {
         [] => "nothing: it is empty",
-        [b'{' | b'[', ..] => "JSON; a plain operator trace is for `estimate`",
+        [b'{' | b'[', ..] => "JSON; an uncompressed operator trace is for `estimate`",
         [b'(' | b'}' | b']', ..] => "a pickle older than protocol 2, or text",
         text if text.contains(&0) => "binary data",
-        _ => "text; a plain allocation trace is for `replay`",
+        _ => "text; an uncompressed allocation trace is for `replay`",
     })
 }
 

@@ -77,6 +77,24 @@ fn growth_is_not_claimed_of_a_steady_or_a_short_run() {
 }
 
 #[test]
+fn what_is_dropped_every_few_steps_grows_only_by_what_stays() {
+    // Line 12 gathers 2 MiB a step. Every tenth step frees them, or all but one.
+    let growth = |kept: u64| {
+        let mut history = Vec::new();
+        for (n, step) in (0..).zip(leaking_steps(86).chunks(3)) {
+            history.extend_from_slice(step);
+            if n % 10 == 9 {
+                history.extend((n - 9 + kept..=n).map(|n| event("free_completed", 50 + 2 * n, 2, 0)));
+            }
+        }
+        folder_with(300, &history).run("explain s --json").json()["devices"][0]["growth"].take()
+    };
+    assert_eq!(growth(0), json!([]));
+    let per_step = growth(1)[0]["bytes_per_step"].as_u64().unwrap();
+    assert!((MIB / 10..MIB / 4).contains(&per_step), "{per_step}");
+}
+
+#[test]
 fn a_full_card_is_told_from_a_fragmented_one() {
     // Four segments of 120 MiB each keep one block: 20 MiB at their start, or 2 MiB behind a block that is freed.
     let failing = |is_behind: bool, free_mib, request_mib| {

@@ -30,6 +30,7 @@ fn files_as_people_save_them_read_alike() {
         format!("sep=,\r\n{CLEAN}"),
         CLEAN.to_uppercase(),
         format!("Allocations of step 3,,,\n,,,\n# event, as exported\n{CLEAN}"),
+        format!("Rows: alloc, free, or step\n# alloc, free, 2 streams, 7\n{CLEAN}"),
         format!("\"Run 7; one event a row\";;;\r\n{}", CLEAN.replace(',', ";").replace("4096", "4,096E+03")),
         CLEAN.replace("4096", "4.096E+03").replace("100", "1.0000e2"),
         "bytes,\"a, b\",id,event\n4096,\"x,y\",0,alloc\n,,,step\n100,5\" disk,1,alloc\n4096,,0,free".into(),
@@ -90,6 +91,7 @@ fn bad_headers_are_refused() {
     assert_refused(read(""), 1, "empty");
     assert_refused(read("alloc,0,8,0\n"), 1, "expected a header");
     assert_refused(read(&format!("alloc,9,8,0\n{CLEAN}")), 1, "expected a header");
+    assert_refused(read(&format!("step,,,\n{CLEAN}")), 1, "expected a header");
     assert_refused(read(&format!("{}{CLEAN}", "title\n".repeat(1001))), 1, "expected a header");
     assert_refused(read("\nevent,id,size\n"), 2, "no column \"bytes\"");
     assert_refused(read("event,id,bytes,Bytes\n"), 1, "two columns");

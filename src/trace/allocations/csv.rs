@@ -53,14 +53,21 @@ fn header(lines: &mut Lines<&mut dyn Read>) -> Result<(u64, Columns)> {
             Err(cause) => _ = nearest.get_or_insert_with(|| refuse(cause)),
         }
         // To skip a row would lose it.
-        let is_event =
-            |cell| [&b"alloc"[..], b"free", b"step"].iter().any(|e| e.eq_ignore_ascii_case(bare(cell)));
-        if text.split(|byte| DELIMITERS.contains(byte)).any(is_event) {
+        if is_row(text) {
             break;
         }
     }
     let empty = || Error::format(Some(1), format!("the trace is empty; it should start with {HEADER}"));
     Err(nearest.or(first).unwrap_or_else(empty))
+}
+
+/// Whether a line is an event, alone or with a number. A title or comment may mention events too.
+fn is_row(text: &[u8]) -> bool {
+    let cells = || text.split(|byte| DELIMITERS.contains(byte)).map(bare).filter(|cell| !cell.is_empty());
+    let is_event =
+        |cell: &[u8]| [&b"alloc"[..], b"free", b"step"].iter().any(|e| e.eq_ignore_ascii_case(cell));
+    let has_number = cells().any(|cell| number("", cell).is_ok());
+    !text.starts_with(b"#") && cells().any(is_event) && (has_number || cells().count() == 1)
 }
 
 fn not_a_header(text: &[u8]) -> Cause {

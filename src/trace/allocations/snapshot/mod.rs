@@ -131,7 +131,7 @@ pub struct Holder {
 pub struct Growth {
     /// As for a [`Holder`].
     pub site: Option<Site>,
-    /// The median rise.
+    /// The usual rise, less what is given back now and then.
     pub bytes_per_step: u64,
     /// What it held when the last step began.
     pub bytes: u64,

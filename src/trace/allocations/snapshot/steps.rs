@@ -61,16 +61,27 @@ pub(super) fn growth(timeline: &Timeline, steps: &[usize]) -> Vec<(Option<SiteId
     }
     let held = net_changes(timeline, &timeline.trace.events[..steps.last().copied().unwrap_or(0)]);
     let growing = changes.into_iter().filter_map(|(site, mut changes)| {
+        let floor_rise = floor_rise(&changes)?;
         changes.sort_unstable();
         let (falls, rises) = changes.split_at(changes.partition_point(|&change| change < 0));
-        let grows = 2 * rises.len() >= steps.len()
-            && 4 * falls.len() <= rises.len()
-            && changes.iter().sum::<i64>() > 0;
-        grows.then(|| (site, rises[(rises.len() - 1) / 2] as u64, held[&site] as u64))
+        let grows = 2 * rises.len() >= steps.len() && 4 * falls.len() <= rises.len() && floor_rise > 0;
+        grows.then(|| (site, rises[(rises.len() - 1) / 2].min(floor_rise) as u64, held[&site] as u64))
     });
     let mut growing: Vec<_> = growing.collect();
     growing.sort_by_key(|&(_, bytes_per_step, _)| Reverse(bytes_per_step));
     growing
+}
+
+/// How fast the lowest level rises, from the first half of these changes to the second. What is gathered for some
+/// steps and then dropped, as between two logs, rises in most steps and yet does not grow.
+fn floor_rise(changes: &[i64]) -> Option<i64> {
+    let levels = changes.iter().scan(0, |level, change| {
+        *level += change;
+        Some(*level)
+    });
+    let half = changes.len() / 2;
+    let (earlier, later) = (levels.clone().take(half).min()?, levels.skip(half).min()?);
+    Some((later - earlier) / half as i64)
 }
 
 fn net_changes(timeline: &Timeline, events: &[Event]) -> HashMap<Option<SiteId>, i64> {
