@@ -69,7 +69,7 @@ def estimate(
 
     The step first runs once more, so that what it keeps from run to run, such as an optimizer's state, exists.
     `gpu` and `allowance` are bytes, or sizes such as "24GiB". Other batches of a weightless model are run to find the
-    largest that fits. `kernels` is as for `record`, but by default CUDA's unless the tensors are real.
+    largest that fits. `kernels` is as for `record`, but by default CUDA's if `model` is weightless.
     """
     if batch is not None and batch < 1:
         raise ValueError(f"batch must be at least 1, not {batch}")

@@ -1,6 +1,7 @@
 """Recording the operators of a PyTorch step."""
 
 import functools
+import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,7 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import profiler_legacy
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, is_traceable_wrapper_subclass
 
 from . import _kernels, _limits, _weightless
 from ._shapes import tensors_in
@@ -81,6 +82,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc, unused-ignore]
         self.kernels = cleanup.enter_context(_kernels.chosen(as_on_cuda))
         self.paths = {id(module): path for path, module in model.named_modules()} if model is not None else {}
         self.outer_scopes: list[str] = []
+        self.thread = threading.current_thread()
         cleanup.callback(self.trace.close)
         for name, tensor in [*model.named_parameters(), *model.named_buffers()] if model is not None else []:
             self.add_weight(tensor, name)
@@ -99,13 +101,22 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc, unused-ignore]
             mark_gradient(weight)
             self.cleanup.enter_context(weight.register_post_accumulate_grad_hook(mark_gradient))
 
+    def is_watching(self) -> bool:
+        """Hooks run on all threads, but only this one and autograd's bring their operators here."""
+        return threading.current_thread() is self.thread or _get_current_dispatch_mode() is not None
+
     def enter_module(self, module: nn.Module, *_: object) -> None:
+        if not self.is_watching():
+            if id(module) in self.paths:
+                _limits.refuse(f"{type(module).__name__} on another thread", "run the model on the one that records")
+            return
         self.outer_scopes.append(self.trace.scope)
         self.trace.scope = self.paths.get(id(module), self.trace.scope)
         _limits.check_module(module)
 
     def leave_module(self, *_: object) -> None:
-        self.trace.scope = self.outer_scopes.pop()
+        if self.is_watching():
+            self.trace.scope = self.outer_scopes.pop()
 
     def enter_optimizer(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         # A closure would run the model in here.

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from itertools import accumulate
 
@@ -90,7 +91,7 @@ def converted_model_with_attention_in_inference_mode():
 @case()
 def checkpointed_blocks():
     model, x = nn.Sequential(*(mlp() for _ in range(4))), torch.randn(1024, 256)
-    half = lambda blocks, x: checkpoint(blocks, x, use_reentrant=False)  # noqa: E731
+    half = lambda blocks, x: checkpoint(blocks, x, use_reentrant=False)
     return model, lambda: half(model[2:], half(model[:2], x)).sum().backward()
 
 
@@ -209,7 +210,10 @@ def test_a_step_is_recorded_rightly_or_refused_by_name(name, place, tmp_path):
 def test_what_pytorch_would_quietly_leave_out_is_refused(tmp_path):
     with tensorheap.weightless():
         model, x = mlp(), torch.randn(8, 256)
-    steps = {"compiled function": lambda: torch.compile(lambda: model(x), backend="eager")()}
+    steps = {
+        "compiled function": lambda: torch.compile(lambda: model(x), backend="eager")(),
+        "another thread": lambda: ThreadPoolExecutor(1).submit(model, x).result(),
+    }
     if not torch.cuda.is_available():
         steps["CUDA's autocast"] = lambda: torch.autocast("cuda")(model)(x)
     for words, step in steps.items():
