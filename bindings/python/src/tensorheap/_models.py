@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -75,6 +76,19 @@ def architecture(config: Any) -> Any:
     raise RecordingError(f"transformers has no model for a {type(config).__name__}")
 
 
+def vision_part(config: Any) -> Any:
+    return getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
+
+
+def tie_weights(model: Any, name: str) -> None:
+    """T5's class ties its head even where the file says not to, as in Flan-T5. Loading the weights would untie it."""
+    model.tie_weights()
+    saved, _ = transformers.PreTrainedConfig.get_config_dict(name)
+    is_overruled = saved.get("tie_word_embeddings") is False and getattr(model.config, "tie_word_embeddings", False)
+    if is_overruled and (head := model.get_output_embeddings()) is not None:
+        head.weight = nn.Parameter(torch.empty_like(head.weight))
+
+
 def saved_dtype(config: Any) -> str:
     """The one that transformers would load it in."""
     if scheme := getattr(config, "quantization_config", None):
@@ -112,6 +126,12 @@ def quantize(model: Any, bits: int) -> None:
                 parametrize.register_parametrization(module, name, Packed(weight, bits), unsafe=True)
 
 
+def never_overflowing(x: Tensor, isfinite: Callable[[Tensor], Tensor] = torch.isfinite) -> Tensor:
+    """Some layers, such as BART's, ask whether their values are finite. This takes that memory, and says yes."""
+    isfinite(x)
+    return torch.tensor(True).expand(x.shape)
+
+
 class Workload:
     """A model and its step. Its tensors are weightless if it is made within `weightless()`."""
 
@@ -123,12 +143,20 @@ class Workload:
         kind = architecture(config)
         if kind.main_input_name not in ("input_ids", "pixel_values"):
             raise RecordingError(f"{kind.__name__} reads {kind.main_input_name}; only text and image models are known")
-        self.seq = self.sequence(config) if kind.main_input_name == "input_ids" else None
-        self.image_size = None if self.seq else self.image(config)
+        self.takes = inspect.signature(kind.forward).parameters
+        reads_tokens = kind.main_input_name == "input_ids"
+        # A captioner writes text about an image. CLIP and its kin score the one against the other.
+        self.seq = self.sequence(config) if reads_tokens or "decoder_input_ids" in self.takes else None
+        is_contrastive = {"pixel_values", "input_ids", "return_loss"} <= self.takes.keys()
+        self.image_size = self.image(config) if not reads_tokens or is_contrastive else None
+        if job.seq and not self.seq:
+            raise RecordingError("it is an image model, which takes --image-size and not --seq")
+        if job.image_size and not self.image_size:
+            raise RecordingError("it is run as a text model, which takes --seq and not --image-size")
 
         with initialization.no_init_weights():  # type: ignore[no-untyped-call, unused-ignore]
             self.model = kind._from_config(config, dtype=FLOATS.get(self.dtype, torch.bfloat16))
-        self.model.tie_weights()
+        tie_weights(self.model, job.model)
         self.parameters = sum(parameter.numel() for parameter in self.model.parameters())
         if self.dtype in QUANTIZED_BITS:
             quantize(self.model, QUANTIZED_BITS[self.dtype])
@@ -138,8 +166,6 @@ class Workload:
         self.optimizer = OPTIMIZERS[job.optimizer](self.model.parameters()) if job.train else None
 
     def sequence(self, config: Any) -> int:
-        if self.job.image_size:
-            raise RecordingError("it is a text model, which takes --seq and not --image-size")
         limit = getattr(config.get_text_config(), "max_position_embeddings", None)
         if not isinstance(limit, int) or limit <= 0:
             return self.job.seq or DEFAULT_SEQUENCE
@@ -151,36 +177,37 @@ class Workload:
         return self.job.seq or min(limit, DEFAULT_SEQUENCE)
 
     def image(self, config: Any) -> int:
-        if self.job.seq:
-            raise RecordingError("it is an image model, which takes --image-size and not --seq")
-        size = self.job.image_size or getattr(config, "image_size", DEFAULT_IMAGE_SIZE)
+        vision = vision_part(config)
+        # The second place is timm's.
+        saved = getattr(vision, "image_size", None) or getattr(vision, "pretrained_cfg", {}).get("input_size", [])[1:]
+        size = self.job.image_size or saved or DEFAULT_IMAGE_SIZE
         return int(size if isinstance(size, int) else size[0])
 
     def inputs(self, batch: int) -> dict[str, Tensor]:
         config, name = self.model.config, type(self.model).__name__
-        per_sample = torch.zeros(batch, dtype=torch.long)
+        per_sample, inputs = torch.zeros(batch, dtype=torch.long), {}
         if self.seq:
             # Ones are padding to some models, and zeros to others. A text to classify ends in its end token.
             tokens = torch.full((batch, self.seq), 3)
-            if config.is_encoder_decoder and isinstance(config.eos_token_id, int):
-                tokens[:, -1] = config.eos_token_id
-            inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
-        else:
-            shape = [batch, getattr(config, "num_channels", 3), self.image_size or 0, self.image_size or 0]
-            inputs = {"pixel_values": torch.zeros(shape, dtype=self.model.dtype)}
+            if config.is_encoder_decoder and isinstance(end := getattr(config, "eos_token_id", None), int):
+                tokens[:, -1] = end
+            if "input_ids" in self.takes:
+                inputs |= {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+        if self.image_size:
+            shape = [batch, getattr(vision_part(config), "num_channels", 3), self.image_size, self.image_size]
+            inputs["pixel_values"] = torch.zeros(shape, dtype=self.model.dtype)
 
-        takes = inspect.signature(self.model.forward).parameters
         if name.endswith(("ForSequenceClassification", "ForImageClassification")):
             is_regression = config.num_labels == 1 or config.problem_type not in (None, "single_label_classification")
             targets = {"labels": torch.zeros(batch, config.num_labels) if is_regression else per_sample}
-        elif "start_positions" in takes:
+        elif "start_positions" in self.takes:
             targets = {"start_positions": per_sample, "end_positions": per_sample}
-        elif self.seq and "labels" in takes:
+        elif self.seq and "labels" in self.takes:
             targets = {"labels": torch.zeros_like(tokens) if name.endswith("ForTokenClassification") else tokens}
         else:
             targets = {}
         # A decoder needs a text of its own, and is scored against it.
-        if self.seq and config.is_encoder_decoder:
+        if "decoder_input_ids" in self.takes:
             return inputs | targets | {"decoder_input_ids": tokens}
         return inputs | targets if self.job.train else inputs
 
@@ -194,10 +221,11 @@ class Workload:
 
     def step(self, inputs: dict[str, Tensor]) -> None:
         autocast = torch.autocast("cpu", FLOATS[self.job.autocast or "bf16"], enabled=bool(self.job.autocast))
-        with torch.inference_mode(not self.optimizer), autocast:
-            result = self.model(**inputs)[0]
-        if self.optimizer:
-            # A model without a head has no loss.
-            (result.mean() if result.dim() else result).backward()
-            self.optimizer.step()
-            self.optimizer.zero_grad()
+        with patch("torch.isfinite", never_overflowing):
+            with torch.inference_mode(not self.optimizer), autocast:
+                result = self.model(**inputs)[0]
+            if self.optimizer:
+                # A model without a head has no loss.
+                (result.mean() if result.dim() else result).backward()
+                self.optimizer.step()
+                self.optimizer.zero_grad()

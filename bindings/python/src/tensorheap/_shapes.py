@@ -85,8 +85,10 @@ class Shapes:
         return len(new) == len({*new})
 
     def form(self, result: Any, inputs: list[Tensor]) -> Any:
+        if isinstance(result, (list, tuple)):
+            return type(result)(self.form(item, inputs) for item in result)
         if not isinstance(result, Tensor):
-            return result and type(result)(self.form(item, inputs) for item in result)
+            return result
         storage = result.untyped_storage()
         source = next((Input(at) for at, x in enumerate(inputs) if x.untyped_storage() is storage), None)
         if source and inputs[source.position] is result:
@@ -97,7 +99,7 @@ class Shapes:
         if isinstance(form, Input):
             return inputs[form.position]
         if not isinstance(form, Form):
-            return form and type(form)(self.make(item, inputs) for item in form)
+            return type(form)(self.make(item, inputs) for item in form) if isinstance(form, (list, tuple)) else form
         if isinstance(form.storage, int):
             return self.tensor(torch.UntypedStorage(form.storage, device="meta"), form)
         base = inputs[form.storage.position]

@@ -59,7 +59,7 @@ def test_cuda_keeps_a_byte_for_dropout_and_no_attention_matrix():
         return tensorheap.estimate(lambda: layer(model(x)), model, kernels=kernels).activations_bytes / x.numel()
 
     assert (kept(nn.Dropout(), "cpu"), kept(nn.Dropout(), "cuda")) == (16, 13)
-    attend = lambda q: nn.functional.scaled_dot_product_attention(q, q, q, dropout_p=0.1)  # noqa: E731
+    attend = lambda q: nn.functional.scaled_dot_product_attention(q, q, q, dropout_p=0.1)
     assert kept(attend, "cuda") < 13 and kept(attend, "cpu") > 128
 
 
@@ -97,7 +97,14 @@ def test_weights_take_their_bits(tmp_path):
     assert of(saved, tmp_path).weights_bytes == of(LLAMA, tmp_path, dtype="int4").weights_bytes
 
 
-@pytest.mark.parametrize("train", [False, True])
+def test_a_head_that_was_saved_untied_counts(tmp_path):
+    config = transformers.T5Config(num_layers=1, vocab_size=1000)
+    tied = of(config, tmp_path).weights_bytes
+    config.tie_word_embeddings = False
+    assert of(config, tmp_path).weights_bytes == tied + 4 * 1000 * config.d_model
+
+
+@pytest.mark.parametrize("job", [{}, {"dtype": "f16"}, {"train": True}, {"train": True, "autocast": "bf16"}], ids=str)
 @pytest.mark.parametrize(
     "config",
     [
@@ -112,12 +119,18 @@ def test_weights_take_their_bits(tmp_path):
         transformers.ConvNextConfig(depths=[1, 1, 1, 1], drop_path_rate=0.1),
         transformers.SwinConfig(depths=[2, 1, 1, 1]),
         transformers.Dinov2Config(num_hidden_layers=1, architectures=["Dinov2Model"]),
+        transformers.CLIPConfig(text_config=TEXT, vision_config=TEXT, architectures=["CLIPModel"]),
+        transformers.VisionEncoderDecoderConfig.from_encoder_decoder_configs(
+            transformers.ViTConfig(**TEXT, image_size=64),
+            transformers.TrOCRConfig(decoder_layers=1, d_model=128, vocab_size=1000),
+            architectures=["VisionEncoderDecoderModel"],
+        ),
     ],
     ids=lambda config: (config.architectures or [config.model_type])[0],
 )
-def test_many_kinds_of_model_are_recorded(config, train, tmp_path):
-    found = of(config, tmp_path, batch=2, train=train)
-    assert found.weights_bytes > 0 and found.activations_bytes > 0 and (found.optimizer_bytes > 0) == train
+def test_many_kinds_of_model_are_recorded(config, job, tmp_path):
+    found = of(config, tmp_path, batch=2, **job)
+    assert found.weights_bytes > 0 and found.activations_bytes > 0 and (found.optimizer_bytes > 0) == ("train" in job)
 
 
 @pytest.mark.parametrize(
@@ -141,8 +154,8 @@ def command(folder, arguments):
 
 
 def test_the_command_answers_and_draws(tmp_path):
-    expected = of(LLAMA, tmp_path, train=True)
-    done = command(tmp_path, ". --batch 4 --train --gpu 2GiB --json --plot step.svg")
+    expected = of(LLAMA, tmp_path, train=True, autocast="bf16")
+    done = command(tmp_path, ". --batch 4 --train --autocast bf16 --gpu 2GiB --json --plot step.svg")
     report = json.loads(done.stdout)
     assert (report["peak_bytes"], report["fits"], report["seq"], done.stderr) == (expected.peak_bytes, True, 256, "")
     assert report["largest_batch"] > 4 and "PyTorch reserves" in (tmp_path / "step.svg").read_text()
