@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -85,7 +86,8 @@ def real_peak(model: Any, mode: str) -> int:
 
 def tracked_peak(config: Any, mode: str) -> int:
     tracker: Any = MemTracker()
-    with FakeTensorMode(allow_non_fake_inputs=True):
+    # ViT's initialisation reads its own values, which fake tensors lack.
+    with FakeTensorMode(allow_non_fake_inputs=True), patch("torch.nn.init._no_grad_trunc_normal_"):
         step, held = prepare(model := build(config), mode)
         tracker.track_external(model, *held)
         with tracker:
@@ -113,7 +115,7 @@ def main() -> None:
                 ours, real = estimated_peak(folder, batch, mode), real_peak(model, mode)
             # What `accelerate estimate-memory` prints for float32. It has no batch, and no row for autocast.
             theirs = weights if mode == "inference" else max(estimate_training_usage(weights, "float32").values())
-            errors = [f"{peak / real - 1:+.1%}" for peak in (ours, tracked_peak(config, mode), theirs)]
+            errors = [f"{round(peak / real, 3) - 1:+.1%}" for peak in (ours, tracked_peak(config, mode), theirs)]
             print(f"| {name} | {mode} | {real >> 20} | {' | '.join(errors)} |", flush=True)
             worst = max(worst, abs(ours / real - 1))
     sys.exit(f"an estimate is {worst:.1%} off" if worst > TOLERANCE else 0)

@@ -81,7 +81,7 @@ def estimate(
         return trace.text()
 
     record(batch)
-    report = verdict(trace := record(batch)) | {"largest_batch": None}
+    report: Report = verdict(trace := record(batch)) | {"largest_batch": None}
     # Larger batches of real tensors would take the very memory that is in question.
     if batch and gpu is not None and has_no_memory(model):
         report["largest_batch"] = largest_batch(batch, trace, record, verdict)

@@ -56,11 +56,12 @@ def cuda_attention(
 ) -> Any:
     """Flash attention where it can run, else the memory-efficient kernel. Neither keeps the matrix."""
     mask, scale = additive(attn_mask, q.dtype), rest.get("scale")
+    backends: Any = torch.backends.cuda
     if can_fuse(q, k, v) and q.dtype != torch.float64:
         suits_flash = mask is None and q.element_size() == 2 and q.size(-1) == v.size(-1) <= MAX_FLASH_HEAD
-        if suits_flash and torch.backends.cuda.flash_sdp_enabled():
+        if suits_flash and backends.flash_sdp_enabled():
             return aten._scaled_dot_product_flash_attention(q, k, v, dropout_p, is_causal, scale=scale)[0]
-        if q.size(1) == k.size(1) and torch.backends.cuda.mem_efficient_sdp_enabled():
+        if q.size(1) == k.size(1) and backends.mem_efficient_sdp_enabled():
             bias = None if mask is None else mask.expand(*q.shape[:3], k.size(2))
             keeps = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
             efficient = aten._scaled_dot_product_efficient_attention
@@ -79,7 +80,7 @@ def cuda_autocast(op: Any) -> Kernel:
     name, takes_dtype = op.overloadpacket.__name__, any(argument.name == "dtype" for argument in op._schema.arguments)
 
     def is_cast(x: Tensor) -> bool:
-        return x.is_floating_point() and x.dtype != torch.float64
+        return bool(x.is_floating_point() and x.dtype != torch.float64)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         low = torch.get_autocast_dtype("cpu")

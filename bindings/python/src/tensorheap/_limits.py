@@ -69,7 +69,7 @@ def check_failure(func: Any, inputs: list[Tensor]) -> None:
 @contextmanager
 def enforced() -> Iterator[None]:
     """Refuses what PyTorch would otherwise leave out with a warning, or with none."""
-    if torch.autograd._profiler_enabled():
+    if torch._C._autograd._profiler_enabled():
         refuse("while the profiler runs", "the recorder needs it to see inside kernels")
     may_compile = "torch._dynamo" in sys.modules
     with warnings.catch_warnings(), torch.compiler.set_stance("fail_on_recompile") if may_compile else nullcontext():

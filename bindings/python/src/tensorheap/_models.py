@@ -100,7 +100,7 @@ def saved_dtype(config: Any) -> str:
     return next((name for name, dtype in FLOATS.items() if dtype == config.dtype), "f32")
 
 
-class Packed(nn.Module):
+class Packed(nn.Module):  # type: ignore[misc, unused-ignore]
     """A weight that is kept in few bits, and is unpacked for each use."""
 
     def __init__(self, weight: Tensor, bits: int) -> None:
@@ -185,7 +185,8 @@ class Workload:
 
     def inputs(self, batch: int) -> dict[str, Tensor]:
         config, name = self.model.config, type(self.model).__name__
-        per_sample, inputs = torch.zeros(batch, dtype=torch.long), {}
+        per_sample = torch.zeros(batch, dtype=torch.long)
+        inputs: dict[str, Tensor] = {}
         if self.seq:
             # Ones are padding to some models, and zeros to others. A text to classify ends in its end token.
             tokens = torch.full((batch, self.seq), 3)

@@ -59,13 +59,13 @@ def is_composite(func: Any) -> bool:
 
 def measured(func: Any, args: Any, kwargs: Any) -> tuple[Any, int, int]:
     """Runs an operator on the CPU. Returns its result, its nanoseconds, and the most that it allocated at once."""
-    torch.autograd._enable_profiler_legacy(PROFILE)
+    torch._C._autograd._enable_profiler_legacy(PROFILE)
     try:
         start = time.perf_counter_ns()
         result = func(*args, **kwargs)
         elapsed = time.perf_counter_ns() - start
     finally:
-        threads = torch.autograd._disable_profiler_legacy()
+        threads = torch._C._autograd._disable_profiler_legacy()
     changes = (event.cpu_memory_usage() for events in threads for event in events)
     return result, elapsed, max(accumulate(changes, initial=0))
 
@@ -99,7 +99,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc, unused-ignore]
         self.mark(weight, "weight", name)
         if weight.is_leaf and weight.requires_grad:
             mark_gradient(weight)
-            self.cleanup.enter_context(weight.register_post_accumulate_grad_hook(mark_gradient))
+            hook = weight.register_post_accumulate_grad_hook(mark_gradient)  # type: ignore[no-untyped-call, unused-ignore]
+            self.cleanup.enter_context(hook)
 
     def is_watching(self) -> bool:
         """Hooks run on all threads, but only this one and autograd's bring their operators here."""
@@ -136,7 +137,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc, unused-ignore]
             return args[0].fake_device
         kwargs = kwargs or {}
         if isinstance(func, torch._ops.HigherOrderOperator):
-            _limits.refuse(f"the higher-order operator {func.name()}", "it hides the operators that it runs")
+            _limits.refuse(f"the higher-order operator {func.__name__}", "it hides the operators that it runs")
         if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
         if any(kind not in (Tensor, FakeTensor) for kind in types):

@@ -37,7 +37,7 @@ def tensors_in(value: object) -> Iterator[Tensor]:
             yield from tensors_in(item)
 
 
-def key(value: Any) -> Hashable:
+def key(value: Any) -> tuple[Any, ...]:
     """All of an argument but its tensors' values."""
     if isinstance(value, Tensor):
         return value.dtype, value.shape, value.stride(), value.storage_offset()
@@ -101,7 +101,8 @@ class Shapes:
         if not isinstance(form, Form):
             return type(form)(self.make(item, inputs) for item in form) if isinstance(form, (list, tuple)) else form
         if isinstance(form.storage, int):
-            return self.tensor(torch.UntypedStorage(form.storage, device="meta"), form)
+            storage = torch.UntypedStorage(form.storage, device="meta")  # type: ignore[no-untyped-call, unused-ignore]
+            return self.tensor(storage, form)
         base = inputs[form.storage.position]
         # A view is an inference tensor only if its base is.
         is_inference = base.is_inference()

@@ -18,7 +18,7 @@ aten = torch.ops.aten
 MAX_REAL_BYTES = 32 << 20
 
 
-class Shared(FakeTensorMode):  # type: ignore[misc, unused-ignore]
+class Shared(FakeTensorMode):  # type: ignore[misc, no-untyped-call, unused-ignore]
     """Fake tensors work together only within one mode, so the copy of a module must stay in it."""
 
     def __deepcopy__(self, memo: object) -> "Shared":
@@ -89,6 +89,10 @@ class Weightless(TorchDispatchMode):  # type: ignore[misc, unused-ignore]
         is_known = all(map(has_values, inputs))
         if is_known and (written or reads_values(func)):
             return func(*args, **kwargs)
+        # An optimizer's update in place changes no shape, and is slow to fake for hundreds of weights.
+        is_update = written and func.__name__.startswith("_foreach_") and "out" not in kwargs
+        if is_update and all(map(is_weightless, written)):
+            return None
         if func is aten.index.Tensor:
             args = (args[0], [part for index in args[1] for part in unmasked(index)])
             inputs = [*tensors_in(args)]
