@@ -114,7 +114,7 @@ fn a_budget_that_cannot_be_met_fails_and_names_the_operator() {
 #[test]
 fn the_busiest_device_is_reported_unless_another_is_named() {
     let folder = Folder::new();
-    folder.write("step.jsonl", &OPERATORS.replace(r#""u8""#, r#""u8","device":"cuda:1""#));
+    folder.write("step.jsonl", OPERATORS.replace(r#""u8""#, r#""u8","device":"cuda:1""#));
     assert_has(&folder.run("estimate step.jsonl").report(), &["memory on cuda:1", "peak on cpu 1.09 KiB"]);
     let on_cpu = folder.run("estimate step.jsonl --json --device CPU").json();
     assert_eq!(on_cpu["peak_bytes"], 1120);
