@@ -56,6 +56,9 @@ mod sync;
 
 #[cfg(feature = "arena")]
 pub mod arena;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod command;
 #[cfg(feature = "tensor")]
 pub mod device;
 #[cfg(feature = "policy")]

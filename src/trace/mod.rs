@@ -4,8 +4,9 @@
 //! |---|---|---|---|
 //! | [`AllocTrace`] | allocations and frees | CSV, or a [`Recorder`] | replay, on the host or a simulated device |
 //! | [`OpTrace`] | operators and their tensors | JSON Lines, or a [`TraceBuilder`] | an [`Estimate`] of a step's memory |
+//! | [`snapshot`] | a GPU's blocks, their history and stacks | PyTorch's pickles | explaining why it ran out |
 //!
-//! Either can be drawn as a [`Plot`]. The `tensorheap` command offers all of it for files.
+//! Each can be drawn as a [`Plot`]. The `tensorheap` command offers all of it for files.
 //!
 //! ```
 //! use tensorheap::trace::{Bytes, TraceBuilder};
@@ -22,38 +23,26 @@
 //! ```
 
 mod allocations;
-mod builder;
-mod csv;
-mod dtype;
-mod estimate;
 mod example;
-mod fit;
 mod input;
-mod inspect;
-mod json_line;
-mod jsonl;
+mod kind;
 mod names;
 mod operators;
 mod plot;
+pub mod pytorch;
 mod record;
-mod remat;
-mod replay;
-mod rules;
 mod simulate;
 mod text;
-mod view;
 
-pub use allocations::{AllocTrace, Event};
-pub use builder::{Symbol, TraceBuilder};
-pub use estimate::{Change, Estimate};
-pub use fit::{Fit, Shortfall};
-pub use inspect::{Operator, TensorInfo};
-pub use operators::OpTrace;
+pub use allocations::{AllocTrace, Event, snapshot};
+pub use operators::{
+    Change, Estimate, Fit, OpTrace, Operator, Role, Rule, Shortfall, Symbol, TensorInfo, TraceBuilder,
+};
 pub use plot::Plot;
 pub use record::Recorder;
-pub use rules::Rule;
 pub use simulate::{Simulation, SimulationOptions};
-pub use text::{Bytes, Plain};
+pub use text::Bytes;
+pub(crate) use text::Plain;
 
 /// A trace's size as the host's, which on 32 bits it may exceed.
 fn saturate(bytes: u64) -> usize {

@@ -4,10 +4,12 @@
 mod builder;
 mod estimate;
 mod plot;
+mod pytorch;
 mod read_csv;
 mod read_jsonl;
 mod record;
 mod replay;
+mod snapshot;
 
 use std::path::PathBuf;
 
