@@ -2,6 +2,11 @@
 
 pub use loom::sync::*;
 
+/// Loom never forks.
+pub fn process() -> usize {
+    0
+}
+
 /// Locks `mutex`, poisoned or not.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)

@@ -28,7 +28,8 @@ thread_local! {
 }
 
 /// A number that is different in a forked child.
-pub(super) fn process() -> usize {
+#[inline]
+pub(crate) fn process() -> usize {
     watch_forks();
     GENERATION.load(Relaxed)
 }

@@ -18,7 +18,7 @@ pub(crate) use crew::{Crew, Order, Worker};
 #[cfg(feature = "crossbeam-channel")]
 use crossbeam_channel as channel;
 pub(crate) use flight::{Flight, Leader};
-pub(crate) use fork::{Guard, Lock};
+pub(crate) use fork::{Guard, Lock, process};
 pub(crate) use sharded::Sharded;
 
 /// Of a [`Sharded`]. More keeps more readers apart, and makes each write dearer.
