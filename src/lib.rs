@@ -15,7 +15,7 @@
 //! |---|---|---|
 //! | `arena` | allocators for alignment, a byte budget and per-step scratch | `arena` |
 //! | `tensor` | one tensor type for host and device memory | `tensor`; `files`, `ndarray` |
-//! | `device` | a stream-ordered caching allocator | `tensor`; `cuda` |
+//! | `device` | a stream-ordered caching allocator | `device`; `cuda` |
 //! | `policy` | a pool, a checkpointer, lazy values, an aggregator and a dataset cache | `policy`, the default |
 //! | `trace` | recording and replaying allocations, and estimating a step's memory | `trace` |
 //! | `testing` | exact counts and failing allocations, for tests and fuzz targets | `testing` |
@@ -59,7 +59,7 @@ pub mod arena;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod command;
-#[cfg(feature = "tensor")]
+#[cfg(feature = "device")]
 pub mod device;
 #[cfg(feature = "policy")]
 pub mod policy;
