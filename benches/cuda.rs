@@ -30,6 +30,8 @@ fn main() -> Result<()> {
         return Ok(());
     }
     let cuda = Cuda::new(0)?;
+    // For the calls that go to the driver directly.
+    cuda.context().bind_to_thread()?;
     let name = cuda.context().name()?;
     assert_eq!(name != standin_cuda::DEVICE_NAME, is_real, "the wrong driver answered, as {name:?}");
     let effort = if is_real {
@@ -42,6 +44,7 @@ fn main() -> Result<()> {
     let stream = cuda.new_stream()?;
     allocations(&stream, &effort)?;
     page_moves(&stream, &effort)?;
+    busy_moves(&stream, &effort)?;
     kernels(&stream, &effort)
 }
 
@@ -201,6 +204,31 @@ fn page_moves(stream: &Stream, effort: &Effort) -> Result<()> {
         print_row(&format!("{HOLES} holes of {} MiB", hole / MIB), &figures);
     }
     Ok(())
+}
+
+/// Setting access may wait for the device. If it does, a move beside queued work takes as long as that work.
+fn busy_moves(stream: &Stream, effort: &Effort) -> Result<()> {
+    let cuda = stream.cuda();
+    let mut busy = Tensor::<f32, _>::try_zeros_in(&[effort.elements], cuda.new_stream()?)?;
+    let figures = medians(effort, || {
+        let mut figures = Vec::new();
+        for kernels in [0, effort.allocations / 10] {
+            cuda.empty_cache()?;
+            let row = (0..8).map(|_| stream.alloc(64 * MIB)).collect::<Result<Vec<Buffer<u8>>>>()?;
+            let _kept: Vec<_> = row.into_iter().step_by(2).collect();
+            (0..kernels).try_for_each(|_| busy.scale(0.5))?;
+            figures.push(time(stream, || stream.alloc::<u8>(192 * MIB))?.0);
+            let start = Instant::now();
+            busy.stream().synchronize()?;
+            figures.extend((kernels > 0).then(|| start.elapsed().as_secs_f64() * 1e6));
+        }
+        Ok(figures)
+    })?;
+    let columns = ["idle device", "busy device", "work left"];
+    println!("\n{:<44}{}", "µs", columns.map(|name| format!("{name:>17}")).concat());
+    print_row("moving 192 MiB", &figures);
+    drop(busy);
+    cuda.empty_cache()
 }
 
 fn kernels(stream: &Stream, effort: &Effort) -> Result<()> {

@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::sync::Mutex;
 use std::time::Instant;
 
-use tensorheap::device::{Block, CachingAllocator, SimulatedDriver, Stream};
+use tensorheap::device::{Block, CachingAllocator, SimulatedDriver, StreamHandle};
 use tensorheap::trace::pytorch::{BlockId, Mode, Model};
 use tensorheap::trace::{AllocTrace, Event};
 
@@ -99,7 +99,7 @@ trait Contender {
     fn free(&self, block: Self::Block);
 }
 
-impl Contender for Vec<Stream<SimulatedDriver>> {
+impl Contender for Vec<StreamHandle<SimulatedDriver>> {
     type Block = Block<SimulatedDriver>;
 
     fn allocate(&self, stream: usize, bytes: usize) -> Self::Block {

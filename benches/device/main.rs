@@ -1,9 +1,10 @@
-//! The device allocator against a model of PyTorch's: memory on traces, and the time of a cache hit.
+//! The device allocator against a model of PyTorch's: memory and driver calls on traces, and the time of a request.
 //!
 //! `cargo bench --features trace --bench device -- [TRACE.csv ...]`. With no file named, it takes
 //! those in `benches/traces`.
 
 mod hits;
+mod streams;
 
 use std::path::PathBuf;
 
@@ -23,7 +24,9 @@ fn main() -> Result<()> {
         traces.push((path.file_stem().unwrap_or_default().display().to_string(), AllocTrace::open(&path)?));
     }
     print_memory(&traces)?;
+    print_calls(&traces)?;
     hits::print_times(&traces);
+    streams::print_times();
     Ok(())
 }
 
@@ -37,8 +40,8 @@ fn own_traces() -> Result<Vec<PathBuf>> {
 
 fn print_memory(traces: &[(String, AllocTrace)]) -> Result<()> {
     println!("Peak reserved MiB (peak requested / peak reserved)\n");
-    println!("| trace | PyTorch default | expandable | tensorheap | plain segments | moved | driver calls |");
-    println!("|---|--:|--:|--:|--:|--:|--:|");
+    println!("| trace | PyTorch default | expandable | tensorheap | plain segments | moved |");
+    println!("|---|--:|--:|--:|--:|--:|");
     let plain = SimulationOptions::new().plain_segments(true);
     for (name, trace) in traces {
         let ours = trace.simulate(&SimulationOptions::new())?;
@@ -50,7 +53,21 @@ fn print_memory(traces: &[(String, AllocTrace)]) -> Result<()> {
         ];
         let cell = |peak: u64| format!("{} ({})", peak >> 20, percent(trace.peak_requested_bytes(), peak));
         let moved = percent(ours.moved_bytes, ours.allocated_bytes);
-        println!("| {name} | {} | {moved} | {} |", peaks.map(cell).join(" | "), ours.driver_calls);
+        println!("| {name} | {} | {moved} |", peaks.map(cell).join(" | "));
+    }
+    Ok(())
+}
+
+fn print_calls(traces: &[(String, AllocTrace)]) -> Result<()> {
+    println!("\nDriver calls for memory (modelled ms)\n");
+    println!("| trace | PyTorch default | expandable | tensorheap |");
+    println!("|---|--:|--:|--:|");
+    for (name, trace) in traces {
+        let cell = |calls, micros: u64| format!("{calls} ({:.0})", micros as f64 / 1e3);
+        let theirs = [Mode::Default, Mode::Expandable].map(|mode| pytorch::replay(trace, mode, None).calls);
+        let theirs = theirs.map(|calls| cell(calls.total(), calls.modelled_driver_us())).join(" | ");
+        let ours = trace.simulate(&SimulationOptions::new())?;
+        println!("| {name} | {theirs} | {} |", cell(ours.driver_calls, ours.modelled_driver_us));
     }
     Ok(())
 }

@@ -17,13 +17,13 @@ mod error;
 #[path = "../../tests/device/strict.rs"]
 mod strict;
 
-use device::{Access, Block, CachingAllocator, Stream};
+use device::{Access, Block, CachingAllocator, StreamHandle};
 use error::{Error, OutOfMemory, Result};
 use strict::{PAGE, Strict};
 
 /// A stream whose every use is queued on the device too.
 struct Lane {
-    stream: Stream<Strict>,
+    stream: StreamHandle<Strict>,
     number: usize,
     driver: Strict,
 }

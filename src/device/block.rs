@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::cache::Place;
-use super::{CachingAllocator, Driver, Stream};
+use super::{CachingAllocator, Driver, StreamHandle};
 use crate::Result;
 
 /// What queued work does with a block.
@@ -45,37 +45,16 @@ impl<D: Driver> Block<D> {
     }
 
     /// The device address: a multiple of 256, and 0 for an empty block. It never changes.
-    ///
-    /// ```
-    /// # use tensorheap::device::{CachingAllocator, SimulatedDriver};
-    /// # let stream = CachingAllocator::new(SimulatedDriver::new()).add_stream(0);
-    /// assert_ne!(stream.allocate(1)?.address(), 0);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn address(&self) -> u64 {
         self.place.map_or(0, |place| place.address)
     }
 
     /// The bytes that were asked for.
-    ///
-    /// ```
-    /// # use tensorheap::device::{CachingAllocator, SimulatedDriver};
-    /// # let stream = CachingAllocator::new(SimulatedDriver::new()).add_stream(0);
-    /// assert_eq!(stream.allocate(3)?.len(), 3);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn len(&self) -> usize {
         self.len
     }
 
     /// Whether zero bytes were asked for. Such a block takes no memory.
-    ///
-    /// ```
-    /// # use tensorheap::device::{CachingAllocator, SimulatedDriver};
-    /// # let stream = CachingAllocator::new(SimulatedDriver::new()).add_stream(0);
-    /// assert!(stream.allocate(0)?.is_empty());
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
@@ -92,8 +71,8 @@ impl<D: Driver> Block<D> {
     ///
     /// # Errors
     ///
-    /// If the stream belongs to another allocator, or the driver fails. The work must then not be
-    /// queued.
+    /// If the stream belongs to another allocator, if it has to wait for a stream that someone else is
+    /// capturing, or if the driver fails. The work must then not be queued.
     ///
     /// ```
     /// # use tensorheap::device::{Access, CachingAllocator, SimulatedDriver};
@@ -103,24 +82,17 @@ impl<D: Driver> Block<D> {
     /// assert_eq!(allocator.stats().stream_waits, 1);
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
-    pub fn record_use(&self, stream: &Stream<D>, access: Access) -> Result<()> {
+    pub fn record_use(&self, stream: &StreamHandle<D>, access: Access) -> Result<()> {
         let stream = self.allocator.id_of(stream)?;
-        self.place.map_or(Ok(()), |at| self.allocator.lock().record_use(at.span, stream, access))
+        self.place.map_or(Ok(()), |at| self.allocator.lock()?.record_use(at.span, stream, access))
     }
 
-    #[cfg(feature = "cuda")]
+    /// Whether a graph, or a capture in progress, will keep the memory after the block is dropped.
     pub(crate) fn is_kept_by_graph(&self) -> bool {
-        self.place.is_some_and(|at| self.allocator.lock().is_kept_by_graph(at.span))
+        self.place.is_some_and(|at| self.allocator.lock().is_ok_and(|cache| cache.is_kept_by_graph(at.span)))
     }
 
     /// The allocator that this block came from.
-    ///
-    /// ```
-    /// # use tensorheap::device::{CachingAllocator, SimulatedDriver};
-    /// # let stream = CachingAllocator::new(SimulatedDriver::new()).add_stream(0);
-    /// assert_eq!(stream.allocate(8)?.allocator().stats().requested_bytes, 8);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn allocator(&self) -> &CachingAllocator<D> {
         &self.allocator
     }
@@ -130,7 +102,7 @@ impl<D: Driver> Drop for Block<D> {
     #[inline]
     fn drop(&mut self) {
         if let Some(place) = self.place {
-            self.allocator.lock().free(place.span);
+            self.allocator.update(|cache| cache.free(place.span));
         }
     }
 }

@@ -3,33 +3,28 @@
 use std::fmt;
 
 use super::cache::GraphId;
-use super::{CachingAllocator, Driver, Stream};
+use super::{CachingAllocator, Driver, StreamHandle};
 use crate::Result;
 
-impl<D: Driver> Stream<D> {
+impl<D: Driver> StreamHandle<D> {
     /// Opens a capture scope. Call it before the driver's capture begins, and end the scope after
     /// the driver's capture has ended: in between, the allocator makes no call on this stream.
     ///
     /// # Errors
     ///
     /// If the stream is being captured already, or the driver fails.
-    ///
-    /// ```
-    /// # use tensorheap::device::{CachingAllocator, SimulatedDriver};
-    /// # let stream = CachingAllocator::new(SimulatedDriver::new()).add_stream(0);
-    /// let capture = stream.begin_capture()?;
-    /// assert!(stream.begin_capture().is_err());
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
-    pub fn begin_capture(&self) -> Result<Capture<D>> {
-        let id = self.allocator.lock().add_graph();
-        let mut capture = Capture(GraphMemory { allocator: self.allocator.clone(), id });
+    pub fn begin_capture(&self) -> Result<CaptureScope<D>> {
+        let id = self.allocator.lock()?.add_graph();
+        let mut capture = CaptureScope(GraphMemory { allocator: self.allocator.clone(), id });
         capture.join(self)?;
         Ok(capture)
     }
 }
 
 /// An open capture scope. It keeps every block that is allocated or used on its streams.
+///
+/// A block that is allocated and dropped in the scope, and used on one stream only, may give its memory to that
+/// stream's later blocks in the scope. So a launch may overwrite any block that was allocated in the scope.
 ///
 /// Dropping it abandons the capture and lets go of the blocks.
 ///
@@ -43,9 +38,9 @@ impl<D: Driver> Stream<D> {
 /// assert_ne!(stream.allocate(4096)?.address(), scratch);
 /// # Ok::<(), tensorheap::Error>(())
 /// ```
-pub struct Capture<D: Driver>(GraphMemory<D>);
+pub struct CaptureScope<D: Driver>(GraphMemory<D>);
 
-impl<D: Driver> Capture<D> {
+impl<D: Driver> CaptureScope<D> {
     /// Adds a stream to the scope. Call it before the captured work forks to that stream.
     ///
     /// # Errors
@@ -60,29 +55,22 @@ impl<D: Driver> Capture<D> {
     /// main.begin_capture()?.join(&side)?;
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
-    pub fn join(&mut self, stream: &Stream<D>) -> Result<()> {
+    pub fn join(&mut self, stream: &StreamHandle<D>) -> Result<()> {
         let GraphMemory { allocator, id } = &self.0;
         let stream = allocator.id_of(stream)?;
-        allocator.lock().begin_capture(*id, stream)
+        allocator.lock()?.begin_capture(*id, stream)
     }
 
     /// Ends the scope. The result must live as long as the graph can be launched.
-    ///
-    /// ```
-    /// # use tensorheap::device::{CachingAllocator, SimulatedDriver};
-    /// # let stream = CachingAllocator::new(SimulatedDriver::new()).add_stream(0);
-    /// let graph = stream.begin_capture()?.finish();
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn finish(self) -> GraphMemory<D> {
-        self.0.allocator.lock().end_capture(self.0.id);
+        self.0.allocator.update(|cache| cache.end_capture(self.0.id));
         self.0
     }
 }
 
-impl<D: Driver> fmt::Debug for Capture<D> {
+impl<D: Driver> fmt::Debug for CaptureScope<D> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Capture").field(&self.0).finish()
+        f.debug_tuple("CaptureScope").field(&self.0).finish()
     }
 }
 
@@ -114,23 +102,15 @@ impl<D: Driver> GraphMemory<D> {
     ///
     /// If the stream belongs to another allocator, or the driver fails. The graph must then not be
     /// launched.
-    ///
-    /// ```
-    /// # use tensorheap::device::{CachingAllocator, SimulatedDriver};
-    /// # let stream = CachingAllocator::new(SimulatedDriver::new()).add_stream(0);
-    /// let graph = stream.begin_capture()?.finish();
-    /// graph.record_launch(&stream)?;
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
-    pub fn record_launch(&self, stream: &Stream<D>) -> Result<()> {
+    pub fn record_launch(&self, stream: &StreamHandle<D>) -> Result<()> {
         let stream = self.allocator.id_of(stream)?;
-        self.allocator.lock().record_launch(self.id, stream)
+        self.allocator.lock()?.record_launch(self.id, stream)
     }
 }
 
 impl<D: Driver> Drop for GraphMemory<D> {
     fn drop(&mut self) {
-        self.allocator.lock().drop_graph(self.id);
+        self.allocator.update(|cache| cache.drop_graph(self.id));
     }
 }
 

@@ -31,9 +31,9 @@ mod simulated;
 mod snapshot;
 mod stats;
 
-pub use allocator::{CachingAllocator, Stream};
+pub use allocator::{CachingAllocator, StreamHandle};
 pub use block::{Access, Block};
-pub use capture::{Capture, GraphMemory};
+pub use capture::{CaptureScope, GraphMemory};
 pub use driver::Driver;
 pub use options::DeviceOptions;
 pub use simulated::{SimulatedDriver, SimulatedEvent, SimulatedOptions, SimulatedStats};

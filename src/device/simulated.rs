@@ -34,48 +34,21 @@ impl Default for SimulatedOptions {
 
 impl SimulatedOptions {
     /// The defaults: 4 TiB in pages of 2 MiB, and work that takes 1,000 ticks.
-    ///
-    /// ```
-    /// # use tensorheap::device::*;
-    /// let driver = SimulatedDriver::with_options(SimulatedOptions::new());
-    /// assert_eq!(driver.page_bytes(), Some(2 << 20));
-    /// ```
     pub fn new() -> Self {
         Self::default()
     }
 
     /// The device's memory.
-    ///
-    /// ```
-    /// # use tensorheap::device::*;
-    /// let driver = SimulatedDriver::with_options(SimulatedOptions::new().capacity_bytes(1 << 30));
-    /// assert_eq!(driver.capacity_bytes(), Some(1 << 30));
-    /// ```
     pub fn capacity_bytes(self, capacity_bytes: usize) -> Self {
         Self { capacity_bytes, ..self }
     }
 
     /// Its page size, a power of two, or `None` for no virtual memory.
-    ///
-    /// ```
-    /// # use tensorheap::device::*;
-    /// let driver = SimulatedDriver::with_options(SimulatedOptions::new().page_bytes(None));
-    /// assert_eq!(driver.page_bytes(), None);
-    /// ```
     pub fn page_bytes(self, bytes: impl Into<Option<usize>>) -> Self {
         Self { page_bytes: bytes.into(), ..self }
     }
 
     /// How many [ticks](SimulatedDriver::tick) queued work takes to finish.
-    ///
-    /// ```
-    /// # use tensorheap::device::*;
-    /// let driver = SimulatedDriver::with_options(SimulatedOptions::new().lag_ticks(0));
-    /// let mut event = driver.create_event()?;
-    /// driver.record_event(&mut event, &0)?;
-    /// assert!(driver.is_complete(&event)?);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn lag_ticks(self, lag_ticks: u64) -> Self {
         Self { lag_ticks, ..self }
     }
@@ -98,8 +71,16 @@ pub struct SimulatedStats {
     pub reserved_bytes: usize,
     /// The most that `reserved_bytes` has been.
     pub peak_reserved_bytes: usize,
-    /// Calls that create, map, unmap or release memory.
+    /// Calls for memory and its addresses.
     pub driver_calls: u64,
+    /// Handles and segments that were created.
+    pub creates: u64,
+    /// Times that one was mapped. A segment is mapped as it is created.
+    pub maps: u64,
+    /// Times that one was unmapped.
+    pub unmaps: u64,
+    /// Handles and segments that were released.
+    pub releases: u64,
     /// Calls that wait for the device.
     pub host_waits: u64,
 }
@@ -153,20 +134,11 @@ pub struct SimulatedEvent {
 
 impl SimulatedDriver {
     /// A device with the default options, on which nothing is allocated.
-    ///
-    /// ```
-    /// assert_eq!(tensorheap::device::SimulatedDriver::new().stats().reserved_bytes, 0);
-    /// ```
     pub fn new() -> Self {
         Self::with_options(SimulatedOptions::new())
     }
 
     /// A device on which nothing is allocated.
-    ///
-    /// ```
-    /// # use tensorheap::device::{SimulatedDriver, SimulatedOptions};
-    /// let driver = SimulatedDriver::with_options(SimulatedOptions::new().capacity_bytes(1 << 30));
-    /// ```
     pub fn with_options(options: SimulatedOptions) -> Self {
         Self { options, books: Arc::new(Mutex::new(Books::default())) }
     }
@@ -189,11 +161,6 @@ impl SimulatedDriver {
     }
 
     /// The figures of this moment.
-    ///
-    /// ```
-    /// # use tensorheap::device::SimulatedDriver;
-    /// assert_eq!(SimulatedDriver::new().stats().driver_calls, 0);
-    /// ```
     pub fn stats(&self) -> SimulatedStats {
         self.books().stats
     }
@@ -202,27 +169,37 @@ impl SimulatedDriver {
         sync::lock(&self.books)
     }
 
-    fn page_len(&self) -> usize {
-        self.options.page_bytes.unwrap_or(0)
+    /// Counts a call for memory or addresses.
+    fn call(&self) -> MutexGuard<'_, Books> {
+        let mut books = self.books();
+        books.stats.driver_calls += 1;
+        books
     }
+}
 
-    fn create(&self, bytes: usize) -> Result<()> {
-        let stats = &mut self.books().stats;
-        stats.driver_calls += 1;
-        if bytes > self.options.capacity_bytes - stats.reserved_bytes {
+impl Books {
+    fn create(&mut self, bytes: usize, capacity_bytes: usize) -> Result<()> {
+        if bytes > capacity_bytes - self.stats.reserved_bytes {
             return Err(OutOfMemory { requested: bytes, ..OutOfMemory::default() }.into());
         }
-        stats.reserved_bytes += bytes;
-        stats.peak_reserved_bytes = stats.peak_reserved_bytes.max(stats.reserved_bytes);
+        self.stats.creates += 1;
+        self.stats.reserved_bytes += bytes;
+        self.stats.peak_reserved_bytes = self.stats.peak_reserved_bytes.max(self.stats.reserved_bytes);
         Ok(())
     }
 
-    /// Counts a call, which gives back `released` bytes.
-    fn count(&self, released: usize) -> Result<()> {
-        let stats = &mut self.books().stats;
-        stats.driver_calls += 1;
-        stats.reserved_bytes = stats.reserved_bytes.saturating_sub(released);
-        Ok(())
+    fn release(&mut self, bytes: usize) {
+        self.stats.releases += 1;
+        self.stats.reserved_bytes = self.stats.reserved_bytes.saturating_sub(bytes);
+    }
+
+    fn reserve(&mut self, bytes: usize, page_bytes: Option<usize>) -> Result<u64> {
+        // A gap before each range keeps 0 unused, and neighbours apart.
+        let address = (self.used_addresses + 1).next_multiple_of(page_bytes.unwrap_or(0).max(512) as u64);
+        let end = address.checked_add(bytes as u64).filter(|&end| end <= ADDRESS_LIMIT);
+        self.used_addresses =
+            end.ok_or_else(|| OutOfMemory { requested: bytes, ..OutOfMemory::default() })?;
+        Ok(address)
     }
 }
 
@@ -235,7 +212,8 @@ impl Default for SimulatedDriver {
 impl Driver for SimulatedDriver {
     type Stream = u64;
     type Event = SimulatedEvent;
-    type Page = ();
+    /// Its size.
+    type Handle = usize;
 
     fn page_bytes(&self) -> Option<usize> {
         self.options.page_bytes
@@ -246,62 +224,69 @@ impl Driver for SimulatedDriver {
     }
 
     fn allocate_segment(&self, bytes: usize) -> Result<u64> {
-        let address = self.reserve_addresses(bytes)?;
-        self.create(bytes)?;
-        self.books().segments.insert(address, bytes);
+        let mut books = self.call();
+        let address = books.reserve(bytes, self.options.page_bytes)?;
+        books.create(bytes, self.options.capacity_bytes)?;
+        books.stats.maps += 1;
+        books.segments.insert(address, bytes);
         Ok(address)
     }
 
     fn free_segment(&self, address: u64) -> Result<()> {
-        let bytes = self.books().segments.remove(&address);
-        self.count(bytes.unwrap_or(0))
+        let mut books = self.call();
+        let bytes = books.segments.remove(&address);
+        books.stats.unmaps += 1;
+        books.release(bytes.unwrap_or(0));
+        Ok(())
     }
 
     fn reserve_addresses(&self, bytes: usize) -> Result<u64> {
-        let mut books = self.books();
-        // A gap before each range keeps 0 unused, and neighbours apart.
-        let address = (books.used_addresses + 1).next_multiple_of(self.page_len().max(512) as u64);
-        match address.checked_add(bytes as u64) {
-            Some(end) if end <= ADDRESS_LIMIT => books.used_addresses = end,
-            _ => return Err(OutOfMemory { requested: bytes, ..OutOfMemory::default() }.into()),
-        }
-        Ok(address)
+        self.call().reserve(bytes, self.options.page_bytes)
     }
 
     fn free_addresses(&self, _address: u64, _bytes: usize) -> Result<()> {
+        drop(self.call());
         Ok(())
     }
 
-    fn create_page(&self) -> Result<()> {
-        self.create(self.page_len())
+    fn create_handle(&self, bytes: usize) -> Result<usize> {
+        self.call().create(bytes, self.options.capacity_bytes).map(|()| bytes)
     }
 
-    fn release_page(&self, (): ()) -> Result<()> {
-        self.count(self.page_len())
+    fn release_handle(&self, bytes: usize) -> Result<()> {
+        self.call().release(bytes);
+        Ok(())
     }
 
-    fn map(&self, _address: u64, (): ()) -> Result<()> {
-        self.count(0)
+    fn map(&self, _address: u64, _handle: usize, _bytes: usize) -> Result<()> {
+        self.call().stats.maps += 1;
+        Ok(())
     }
 
     fn set_access(&self, _address: u64, _bytes: usize) -> Result<()> {
+        drop(self.call());
         Ok(())
     }
 
-    fn unmap(&self, _address: u64) -> Result<()> {
-        self.count(0)
+    fn unmap(&self, _address: u64, _bytes: usize) -> Result<()> {
+        self.call().stats.unmaps += 1;
+        Ok(())
+    }
+
+    fn is_idle(&self, _stream: &u64) -> Result<bool> {
+        Ok(self.options.lag_ticks == 0)
     }
 
     fn create_event(&self) -> Result<SimulatedEvent> {
         Ok(SimulatedEvent::default())
     }
 
-    fn record_event(&self, event: &mut SimulatedEvent, &stream: &u64) -> Result<()> {
+    fn record_event(&self, event: &mut SimulatedEvent, &stream: &u64) -> Result<bool> {
         let mut books = self.books();
         books.records += 1;
         let due = books.now.saturating_add(self.options.lag_ticks);
         *event = SimulatedEvent { stream, record: books.records, due };
-        Ok(())
+        Ok(true)
     }
 
     fn is_complete(&self, event: &SimulatedEvent) -> Result<bool> {
@@ -310,9 +295,9 @@ impl Driver for SimulatedDriver {
         Ok(event.due <= books.now || event.record <= awaited.max(books.synchronized))
     }
 
-    fn stream_wait(&self, _stream: &u64, _event: &SimulatedEvent) -> Result<()> {
+    fn stream_wait(&self, _stream: &u64, _event: &SimulatedEvent) -> Result<bool> {
         // All streams lag alike, so later work is due after the event anyway.
-        Ok(())
+        Ok(true)
     }
 
     fn host_wait(&self, event: &SimulatedEvent) -> Result<()> {

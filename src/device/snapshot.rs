@@ -6,11 +6,14 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use crate::{Error, Result};
 
+/// The viewer joins only the segments of one stream.
+const SEGMENT_STREAM: usize = 0;
+
 /// The segments and blocks of one moment, and the actions that led to it.
 ///
-/// It shows physical memory: a segment is a run of memory in one stream's hands, and a block that
-/// was stitched from scattered pages appears as its pieces. Streams are numbered from 0, and a
-/// dropped stream's number is used again. There are no stack frames.
+/// It shows physical memory, so a block that was stitched from scattered pages appears as its pieces.
+/// Streams are numbered from 0, and a dropped stream's number is used again. Memory passes between them,
+/// so all segments are shown as stream 0's. There are no stack frames.
 ///
 /// ```
 /// use tensorheap::device::{CachingAllocator, DeviceOptions, SimulatedDriver};
@@ -25,15 +28,14 @@ use crate::{Error, Result};
 /// ```
 #[derive(Clone, Debug)]
 pub struct Snapshot {
-    pub(super) device: usize,
-    pub(super) segments: Vec<Segment>,
-    pub(super) history: Vec<Entry>,
+    device: usize,
+    segments: Vec<Segment>,
+    history: Vec<Entry>,
 }
 
 #[derive(Clone, Debug)]
 pub(super) struct Segment {
     pub address: u64,
-    pub stream: usize,
     pub is_small: bool,
     pub is_expandable: bool,
     /// They tile the segment, from its address up.
@@ -55,7 +57,7 @@ pub(super) enum PieceState {
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Entry {
+struct Entry {
     action: &'static str,
     address: u64,
     size: usize,
@@ -67,11 +69,12 @@ pub(super) struct Entry {
 pub(super) struct History {
     entries: VecDeque<Entry>,
     limit: usize,
+    device: usize,
 }
 
 impl History {
-    pub fn new(limit: usize) -> Self {
-        Self { entries: VecDeque::new(), limit }
+    pub fn new(limit: usize, device: usize) -> Self {
+        Self { entries: VecDeque::new(), limit, device }
     }
 
     #[inline]
@@ -90,19 +93,21 @@ impl History {
         self.entries.push_back(Entry { action, address, size, stream, time_us: time_us as u64 });
     }
 
-    pub fn to_vec(&self) -> Vec<Entry> {
-        self.entries.iter().cloned().collect()
+    pub fn note_segment(&mut self, action: &'static str, address: u64, size: usize) {
+        self.note(action, address, size, SEGMENT_STREAM);
+    }
+
+    pub fn snapshot(&self, segments: Vec<Segment>) -> Snapshot {
+        Snapshot { device: self.device, segments, history: self.entries.iter().cloned().collect() }
     }
 }
 
 impl Snapshot {
+    pub(super) fn empty() -> Self {
+        History::new(0, 0).snapshot(Vec::new())
+    }
+
     /// The bytes of a file like those of `torch.cuda.memory._dump_snapshot`.
-    ///
-    /// ```
-    /// # use tensorheap::device::{CachingAllocator, SimulatedDriver};
-    /// # let allocator = CachingAllocator::new(SimulatedDriver::new());
-    /// assert!(allocator.snapshot().to_pickle().starts_with(b"\x80\x02"));
-    /// ```
     pub fn to_pickle(&self) -> Vec<u8> {
         let mut pickle = Pickle(Pickle::PROTOCOL_2.to_vec());
         pickle.dict(|top| {
@@ -121,14 +126,6 @@ impl Snapshot {
     /// # Errors
     ///
     /// If the file cannot be written.
-    ///
-    /// ```
-    /// # use tensorheap::device::{CachingAllocator, SimulatedDriver};
-    /// # let allocator = CachingAllocator::new(SimulatedDriver::new());
-    /// let folder = tempfile::tempdir()?;
-    /// allocator.snapshot().save(folder.path().join("memory.pickle"))?;
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         std::fs::write(path, self.to_pickle()).map_err(|error| Error::from(error).in_file(path))
@@ -147,7 +144,7 @@ impl Segment {
             out.count("allocated_size", total(|state| state == PieceState::Allocated));
             out.count("active_size", total(|state| state != PieceState::Inactive));
             out.count("requested_size", self.blocks.iter().map(|block| block.requested).sum());
-            out.count("stream", self.stream);
+            out.count("stream", SEGMENT_STREAM);
             out.text("segment_type").text(if self.is_small { "small" } else { "large" });
             out.text("segment_pool_id").int(0).int(0).op(Pickle::PAIR);
             out.text("is_expandable").bool(self.is_expandable);

@@ -46,8 +46,10 @@ pub struct DeviceStats {
     pub num_alloc_retries: u64,
     /// Requests that failed for lack of memory.
     pub num_ooms: u64,
-    /// Driver calls that create, map, unmap or release memory.
+    /// Driver calls for memory and its addresses: to reserve, create, map, set access, unmap or release.
     pub driver_calls: u64,
+    /// All its other driver calls: for events, and to ask about or wait for streams.
+    pub event_calls: u64,
     /// Times that the host waited for the device.
     pub host_waits: u64,
     /// Times that one stream was made to wait for another.

@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use super::pytorch::Calls;
 use super::{AllocTrace, Event, saturate};
-use crate::device::{Access, Block, CachingAllocator, SimulatedDriver, SimulatedOptions, Stream};
+use crate::device::{Access, Block, CachingAllocator, SimulatedDriver, SimulatedOptions, StreamHandle};
 use crate::{Error, Result};
 
 /// A miss looks at every stream, so a trace with more is refused.
 const MAX_STREAMS: usize = 1024;
-/// Each page of the device takes a record on the host, so a larger device is simulated as this one.
+/// Each handle of the device takes a record on the host, so a larger device is simulated as this one.
 const MAX_CAPACITY: u64 = 16 << 40;
 
 /// How [`AllocTrace::simulate`] runs.
@@ -97,8 +98,12 @@ pub struct Simulation {
     pub peak_requested_bytes: u64,
     /// The most that the device had handed out.
     pub peak_reserved_bytes: u64,
-    /// Calls that created, mapped, unmapped or released memory.
+    /// Calls for memory and its addresses: to reserve, create, map, set access, unmap or release.
     pub driver_calls: u64,
+    /// All other calls of the driver: for events, and to ask about or wait for streams.
+    pub event_calls: u64,
+    /// A model, not a measurement: the microseconds that the calls for memory take at published prices.
+    pub modelled_driver_us: u64,
     /// Times that the host waited for the device.
     pub host_waits: u64,
     /// Times that one stream was made to wait for another.
@@ -113,6 +118,20 @@ pub struct Simulation {
     pub steps: u64,
     /// The step, counted from 1, that made the last driver call. It is 0 if no step made one.
     pub last_driver_call_step: u64,
+}
+
+/// The microseconds for each handle that vAttention's authors measured (their table 3). Mapping includes setting
+/// access, whose cost follows the handles and not the calls.
+fn price_us(creates: u64, maps: u64, unmaps: u64, releases: u64) -> u64 {
+    29 * creates + (2 + 38) * maps + 34 * unmaps + 23 * releases
+}
+
+impl Calls {
+    /// As [`Simulation::modelled_driver_us`]. A segment costs what one handle does.
+    pub fn modelled_driver_us(&self) -> u64 {
+        let Self { mallocs, frees, .. } = self;
+        price_us(self.creates + mallocs, self.maps + mallocs, self.unmaps + frees, self.releases + frees)
+    }
 }
 
 impl AllocTrace {
@@ -182,7 +201,7 @@ struct Run<'a> {
     trace: &'a AllocTrace,
     driver: SimulatedDriver,
     allocator: CachingAllocator<SimulatedDriver>,
-    streams: Vec<Stream<SimulatedDriver>>,
+    streams: Vec<StreamHandle<SimulatedDriver>>,
     /// By block number.
     live: Vec<Option<Block<SimulatedDriver>>>,
     /// What the previous step left live, by size and stream.
@@ -270,6 +289,8 @@ impl<'a> Run<'a> {
         Simulation {
             peak_requested_bytes: cache.peak_requested_bytes as u64,
             peak_reserved_bytes: device.peak_reserved_bytes as u64,
+            event_calls: cache.event_calls,
+            modelled_driver_us: price_us(device.creates, device.maps, device.unmaps, device.releases),
             host_waits: device.host_waits,
             stream_waits: cache.stream_waits,
             moved_bytes: cache.moved_bytes,

@@ -45,9 +45,10 @@ fn a_dropped_graph_keeps_its_memory_until_its_launch_has_run() {
         let (graph, output) = stream.capture(|_| sample(&stream, &input))?;
         drop(input);
         assert!(matches!(stream.alloc::<u8>(BIG), Err(Error::OutOfMemory(_))));
-        rig.stall(other.cudarc());
+        let stall = rig.stall(&other);
         launch(&graph, &other)?;
         drop(graph);
+        stall.assert_lasts();
         assert_marked(&stream, &marked(&stream, BIG, 2)?, 2)?;
         assert_marked(&other, &output, 1)
     });
@@ -60,9 +61,10 @@ fn a_launch_waits_for_new_input_from_another_stream() {
         let mut input = stream.alloc(1024)?;
         let (graph, output) = stream.capture(|_| sample(&stream, &input))?;
         for step in 0..3 {
-            rig.stall(loader.cudarc());
+            let stall = rig.stall(&loader);
             mark(loader.cudarc(), &mut input, step)?;
             launch(&graph, &stream)?;
+            stall.assert_lasts();
             assert_marked(&stream, &output, step)?;
         }
         Ok(())
@@ -131,5 +133,25 @@ fn a_panic_frees_forked_streams_too() {
         assert!(catch_unwind(AssertUnwindSafe(|| main.capture(body))).is_err());
         assert_eq!(rig.cuda.stats().requested_bytes, 1024);
         assert_marked(&main, &sample(&side, &input)?, 1)
+    });
+}
+
+#[test]
+fn a_graph_reuses_what_it_frees_and_still_computes_the_same() {
+    on_device(|rig| {
+        let [stream] = rig.streams();
+        let input = Tensor::try_full_in(&[256], 1.0f32, stream.clone())?;
+        let (graph, output) = stream.capture(|_| {
+            (0..20).try_fold(input.clone(), |x, _| {
+                let mut y = Tensor::try_full_in(&[256], 1.0f32, stream.clone())?;
+                y.add_scaled(2.0, &x).map(|()| y)
+            })
+        })?;
+        assert!(rig.cuda.stats().allocated_bytes <= 4 * 1024, "{:?}", rig.cuda.stats());
+        for _ in 0..2 {
+            launch(&graph, &stream)?;
+            assert_eq!(output.to_host()?.as_slice()?, [((1 << 21) - 1) as f32; 256]);
+        }
+        Ok(())
     });
 }

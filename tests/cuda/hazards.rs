@@ -40,9 +40,10 @@ fn the_only_fit_waits_on_an_event_and_the_first_call_succeeds() {
         let [a, b] = rig.streams();
         rig.cuda.set_limit(Some(BIG + 4 * MIB))?;
         let only = marked(&a, BIG, 1)?;
-        rig.stall(b.cudarc());
+        let stall = rig.stall(&b);
         let seen_by_b = sample(&b, &only)?;
         drop(only);
+        stall.assert_lasts();
         assert_marked(&a, &marked(&a, BIG, 2)?, 2)?;
         assert_marked(&b, &seen_by_b, 1)
     });
@@ -53,9 +54,10 @@ fn nothing_is_unmapped_under_queued_work() {
     on_device(|rig| {
         let [a, b] = rig.streams();
         let buffer = marked(&a, BIG, 1)?;
-        rig.stall(b.cudarc());
+        let stall = rig.stall(&b);
         let seen_by_b = sample(&b, &buffer)?;
         drop(buffer);
+        stall.assert_lasts();
         rig.cuda.empty_cache()?;
         assert!(rig.cuda.stats().reserved_bytes < BIG);
         assert_marked(&b, &seen_by_b, 1)
@@ -68,10 +70,11 @@ fn pages_move_while_work_on_their_old_address_is_queued() {
         let [a, b] = rig.streams();
         rig.cuda.set_limit(Some(8 * BIG + 4 * MIB))?;
         let mut row = (0..8).map(|value| marked(&a, BIG, value).map(Some)).collect::<Result<Vec<_>>>()?;
-        rig.stall(a.cudarc());
+        let stall = rig.stall(&a);
         let holes = row.iter_mut().step_by(2).map(|slot| sample(&a, &slot.take().unwrap()));
         let samples = holes.collect::<Result<Vec<_>>>()?;
 
+        stall.assert_lasts();
         let mut joined = b.alloc_zeros(4 * BIG)?;
         mark(b.cudarc(), &mut joined, 99)?;
         assert!(rig.cuda.stats().moved_bytes >= 3 * BIG as u64);
@@ -82,17 +85,38 @@ fn pages_move_while_work_on_their_old_address_is_queued() {
 }
 
 #[test]
+fn neighbours_in_one_page_are_written_at_once_through_two_addresses() {
+    with_pages(|rig| {
+        let [a, b] = rig.streams();
+        // Each hole starts in the page in which a kept buffer ends.
+        let row = (0..8).map(|_| a.alloc::<u8>(BIG + 512)).collect::<Result<Vec<_>>>()?;
+        let mut kept: Vec<_> = row.into_iter().step_by(2).collect();
+        rig.cuda.set_limit(rig.cuda.stats().reserved_bytes)?;
+        let mut joined = b.alloc::<u8>(3 * BIG)?;
+        assert!(rig.cuda.stats().moved_bytes > 0 && !joined.address().is_multiple_of(2 * MIB as u64));
+        for value in 1..20 {
+            kept.iter_mut().try_for_each(|buffer| mark(a.cudarc(), buffer, value))?;
+            b.cudarc().memset_zeros(&mut joined)?;
+            mark(b.cudarc(), &mut joined, 100 + value)?;
+        }
+        kept.iter().try_for_each(|buffer| assert_marked(&a, buffer, 19))?;
+        assert_marked(&b, &joined, 119)
+    });
+}
+
+#[test]
 fn a_stream_dies_while_busy() {
     on_device(|rig| {
         let [main, doomed] = rig.streams();
         rig.cuda.set_limit(Some(BIG + 4 * MIB))?;
         let (buffer, mut copy) = (marked(&main, BIG, 1)?, main.alloc::<u8>(256)?);
-        rig.stall(doomed.cudarc());
+        let stall = rig.stall(&doomed);
         doomed.cudarc().memcpy_dtod(&buffer.slice(..256)?, &mut copy)?;
         drop(doomed);
         // On the stand-in, this one has the dead stream's handle.
         let [heir] = rig.streams();
         drop(buffer);
+        stall.assert_lasts();
         assert_marked(&heir, &marked(&heir, BIG, 2)?, 2)?;
         assert_marked(&main, &copy, 1)
     });
@@ -104,9 +128,10 @@ fn used_on_b_then_dropped_and_allocated_on_a() {
         let [a, b] = rig.streams();
         for bytes in [512, MIB, BIG] {
             let buffer = marked(&a, bytes, 1)?;
-            rig.stall(b.cudarc());
+            let stall = rig.stall(&b);
             let seen_by_b = sample(&b, &buffer)?;
             drop(buffer);
+            stall.assert_lasts();
             assert_marked(&a, &marked(&a, bytes, 2)?, 2)?;
             assert_marked(&b, &seen_by_b, 1)?;
         }
@@ -119,12 +144,13 @@ fn reused_on_a_and_first_used_on_b() {
     on_device(|rig| {
         let [a, b] = rig.streams();
         let first = marked(&a, BIG, 1)?;
-        rig.stall(a.cudarc());
+        let stall = rig.stall(&a);
         let (seen_by_a, address) = (sample(&a, &first)?, first.address());
         drop(first);
         let mut second = a.alloc(BIG)?;
         assert_eq!(second.address(), address);
         mark(b.cudarc(), &mut second, 2)?;
+        stall.assert_lasts();
         assert_marked(&b, &second, 2)?;
         assert_marked(&a, &seen_by_a, 1)
     });
@@ -137,10 +163,11 @@ fn memory_passes_through_a_stream_that_never_uses_it() {
         let [a, b, c] = rig.streams();
         rig.cuda.set_limit(Some(BIG + 4 * MIB))?;
         let first = marked(&a, BIG, 1)?;
-        rig.stall(a.cudarc());
+        let stall = rig.stall(&a);
         let seen_by_a = sample(&a, &first)?;
         drop(first);
         drop(b.alloc::<u8>(BIG)?);
+        stall.assert_lasts();
         assert_marked(&c, &marked(&c, BIG, 2)?, 2)?;
         assert_marked(&a, &seen_by_a, 1)
     });
@@ -151,8 +178,12 @@ fn reserved_stays_bounded_when_the_host_runs_ahead() {
     on_device(|rig| {
         let [compute, copy] = rig.streams();
         let (mut results, mut times) = (Vec::new(), Vec::new());
-        rig.stall(copy.cudarc());
+        drop((copy.alloc::<u8>(1)?, compute.alloc::<u8>(2 * BIG)?));
+        let stall = rig.stall(&copy);
         for step in 0..40 {
+            if step == 10 {
+                stall.assert_lasts();
+            }
             results.push((step, sample(&copy, &marked(&compute, BIG, step)?)?));
             if let Some(gpu) = rig.standin {
                 times.push(gpu.report().now);

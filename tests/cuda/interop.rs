@@ -12,7 +12,7 @@ use tensorheap::device::DeviceOptions;
 use tensorheap::device::cuda::Cuda;
 use tensorheap::tensor::Tensor;
 
-use crate::rig::{BIG, MIB, assert_marked, is_own_process, mark, marked, on_device, with_pages};
+use crate::rig::{BIG, MIB, Stall, assert_marked, is_own_process, mark, marked, on_device, with_pages};
 
 #[test]
 fn no_driver_or_device_is_a_clear_error() {
@@ -53,9 +53,10 @@ fn a_stream_that_was_never_adopted_is_safe_too() {
     on_device(|rig| {
         let [home] = rig.streams();
         let unknown = rig.cuda.context().new_stream()?;
-        rig.stall(home.cudarc());
+        let first = rig.stall(&home);
         let (buffer, mut copy) = (marked(&home, 1024, 1)?, home.alloc(1024)?);
-        rig.stall(&unknown);
+        let second = rig.stall_cudarc(&unknown);
+        [first, second].iter().for_each(Stall::assert_lasts);
         unknown.memcpy_dtod(&buffer, &mut copy)?;
         drop((unknown, buffer));
         assert_marked(&home, &marked(&home, 1024, 2)?, 2)?;
@@ -72,8 +73,9 @@ fn the_per_thread_stream_is_another_stream_on_every_thread() {
         let step = |value| {
             let (mut buffer, mut copy) = (stream.alloc(BIG)?, stream.alloc::<u8>(256)?);
             mark(&per_thread, &mut buffer, value)?;
-            rig.stall(&per_thread);
+            let stall = rig.stall_cudarc(&per_thread);
             per_thread.memcpy_dtod(&buffer.slice(..256)?, &mut copy)?;
+            stall.assert_lasts();
             Ok::<_, Error>(copy)
         };
         let copies =
@@ -110,12 +112,13 @@ fn a_kernel_argument_records_its_stream_even_if_it_is_forgotten() {
         let kernel = rig.cuda.context().load_module(Ptx::from_src(ADD_ONE))?.load_function("add_one")?;
         let (mut x, mut y) = (a.alloc::<u32>(3)?, a.alloc::<u32>(3)?);
         a.cudarc().memcpy_htod(&[10, 20, 30], &mut x)?;
-        rig.stall(b.cudarc());
+        let stall = rig.stall(&b);
         let grid = LaunchConfig { grid_dim: (1, 1, 1), block_dim: (3, 1, 1), shared_mem_bytes: 0 };
         let forgotten = std::mem::ManuallyDrop::new(x.arg(&b)?);
         // SAFETY: the kernel takes two pointers, and touches one element of each per thread.
         unsafe { b.cudarc().launch_builder(&kernel).arg(&y.arg_mut(&b)?).arg(&*forgotten).launch(grid) }?;
         drop(x);
+        stall.assert_lasts();
         let _next = a.alloc_zeros::<u32>(3)?;
         assert_eq!(a.cudarc().clone_dtoh(&y)?, [11, 21, 31]);
         Ok(())
@@ -138,7 +141,7 @@ fn cublas_takes_buffers_and_tensors() {
         let blas = CudaBlas::new(compute.cudarc().clone()).map_err(Error::other)?;
         let a = Tensor::from_slice(&[2, 2], &[1.0f32, 2.0, 3.0, 4.0]).to_device(loader.clone())?;
         let (mut b, mut c) = (loader.alloc::<f32>(2)?, loader.alloc_zeros::<f32>(2)?);
-        rig.stall(loader.cudarc());
+        let stall = rig.stall(&loader);
         loader.cudarc().memcpy_htod(&[10.0, 100.0], &mut b)?;
         let (transa, transb) = (CUBLAS_OP_N, CUBLAS_OP_N);
         let sizes =
@@ -147,6 +150,7 @@ fn cublas_takes_buffers_and_tensors() {
         unsafe { blas.gemm(sizes, &a.as_device_slice()?, &b, &mut c) }.map_err(Error::other)?;
         drop((a, b));
         let _next = [loader.alloc_zeros::<f32>(4)?, loader.alloc_zeros(2)?];
+        stall.assert_lasts();
         assert_eq!(loader.cudarc().clone_dtoh(&c)?, [310.0, 420.0]);
         Ok(())
     });

@@ -29,8 +29,9 @@ fn a_dropped_transfer_keeps_its_bytes_until_the_copy_is_done() {
         let [stream] = rig.streams();
         let (mut first, mut buffer) = (rig.cuda.alloc_pinned::<u8>(5000)?, stream.alloc(5000)?);
         first.fill_with(|_| 1);
-        rig.stall(stream.cudarc());
+        let stall = rig.stall(&stream);
         drop(stream.upload(first, &mut buffer)?);
+        stall.assert_lasts();
         rig.cuda.alloc_pinned::<u8>(5000)?.copy_from_slice(&[2; 5000])?;
         rig.cuda.empty_cache()?;
         assert_eq!(stream.cudarc().clone_dtoh(&buffer)?, [1; 5000]);
@@ -57,8 +58,11 @@ fn pinned_memory_stays_bounded_when_the_host_runs_ahead() {
     with_pages(|rig| {
         let [stream] = rig.streams();
         let mut buffer = stream.alloc::<u8>(64 * MIB)?;
-        rig.stall(stream.cudarc());
-        for _ in 0..6 {
+        let stall = rig.stall(&stream);
+        for batch in 0..6 {
+            if batch == 1 {
+                stall.assert_lasts();
+            }
             stream.upload(rig.cuda.alloc_pinned(64 * MIB)?, &mut buffer)?;
         }
         assert!(rig.cuda.pinned_stats().reserved_bytes <= 256 * MIB);

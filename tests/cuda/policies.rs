@@ -40,8 +40,9 @@ fn pooled_storage_is_reused_only_after_its_readers_on_other_streams() {
         for step in 1..=4 {
             let mut gradient = pool.get::<f32>(&[100])?;
             gradient.fill(step as f32)?;
-            rig.stall(optimiser.cudarc());
+            let stall = rig.stall(&optimiser);
             sum.add(&gradient)?;
+            stall.assert_lasts();
         }
         assert_eq!(pool.stats().hits, 3);
         assert_all(&sum, 10.0)
@@ -97,9 +98,12 @@ fn a_pool_gives_way_when_the_device_is_full() {
 fn a_checkpointer_recomputes_across_streams_while_their_work_is_queued() {
     on_device(|rig| {
         let streams = rig.streams::<2>();
+        // Growing may wait for the device, so each stream gets memory first.
+        drop((streams[0].alloc::<u8>(BIG)?, streams[1].alloc::<u8>(BIG)?));
+        rig.cuda.reset_peak();
         let checkpoints = Checkpointer::with_budget(Budget::new(3 * 512));
         checkpoints.store("0", Tensor::try_full_in(&[128], 1.0f32, streams[0].clone())?, 1.0)?;
-        rig.stall(streams[1].cudarc());
+        let stall = rig.stall(&streams[1]);
         for layer in 1..10 {
             let stream = streams[layer % 2].clone();
             checkpoints.compute(&layer.to_string(), &[&(layer - 1).to_string()], 1.0, move |run| {
@@ -107,6 +111,7 @@ fn a_checkpointer_recomputes_across_streams_while_their_work_is_queued() {
                 output.add_scaled(2.0, run.input::<f32>(0)?).map(|()| output)
             })?;
         }
+        stall.assert_lasts();
         for layer in (0..10).rev() {
             assert_all(&checkpoints.get(&layer.to_string())?, 2f32.powi(layer))?;
         }

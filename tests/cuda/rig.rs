@@ -5,7 +5,7 @@ use std::process::Command;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use cudarc::driver::{CudaStream, result};
+use cudarc::driver::{CudaEvent, CudaStream, result};
 use standin_cuda::{Gpu, Spec, is_real};
 use tensorheap::Result;
 use tensorheap::device::DeviceOptions;
@@ -32,13 +32,15 @@ pub struct Rig<'a> {
     pub cuda: Cuda,
     /// `None` on a GPU.
     pub standin: Option<&'a Gpu>,
+    keeps_up: bool,
 }
 
-/// Runs `test` with pages and with plain segments. A GPU's pace lies between the stand-in's two.
+/// Runs `test` with pages and with plain segments. A GPU's pace lies between the stand-in's.
 pub fn on_device(test: impl Fn(&Rig<'_>) -> Result<()>) {
     for spec in both_kinds() {
         on_one(spec, &test);
         if !is_real() {
+            on_one(Spec { maps_block: true, ..spec }, &test);
             on_one(Spec { is_eager: true, ..spec }, &test);
         }
     }
@@ -56,7 +58,7 @@ fn on_one(spec: Spec, test: &dyn Fn(&Rig<'_>) -> Result<()>) {
     let cuda = Cuda::with_options(gpu.as_ref().map_or(0, Gpu::ordinal), options).unwrap();
     let name = cuda.context().name().unwrap();
     assert_eq!(name != standin_cuda::DEVICE_NAME, is_real(), "the wrong driver answered, as {name:?}");
-    test(&Rig { cuda, standin: gpu.as_ref() }).unwrap();
+    test(&Rig { cuda, standin: gpu.as_ref(), keeps_up: spec.is_eager }).unwrap();
     gpu.iter().for_each(assert_nothing_is_left);
 }
 
@@ -71,16 +73,36 @@ impl Rig<'_> {
         [(); N].map(|()| self.cuda.new_stream().unwrap())
     }
 
-    /// Keeps later work on `stream` queued for a while, so that a missing wait shows. The stand-in has its own pace.
-    pub fn stall(&self, stream: &CudaStream) {
+    /// Keeps later work on `stream` queued for a while, so that a missing wait shows.
+    pub fn stall(&self, stream: &Stream) -> Stall {
+        // Growing may wait for the device, so the memory for samples is got first.
+        drop(stream.alloc::<u8>(1).unwrap());
+        self.stall_cudarc(stream.cudarc())
+    }
+
+    pub fn stall_cudarc(&self, stream: &CudaStream) -> Stall {
         extern "C" fn sleep(_: *mut c_void) {
-            std::thread::sleep(Duration::from_millis(50));
+            std::thread::sleep(Duration::from_millis(200));
         }
+        // The stand-in has its own pace.
         if self.standin.is_none() {
             // SAFETY: the stream is alive, and the function ignores its argument.
             unsafe { result::stream::launch_host_function(stream.cu_stream(), sleep, std::ptr::null_mut()) }
                 .unwrap();
         }
+        Stall((!self.keeps_up).then(|| stream.record_event(None).unwrap()))
+    }
+}
+
+/// The end of a stall. There is none on a stand-in that runs all work at once.
+#[must_use = "a test passes emptily once its stall has ended"]
+pub struct Stall(Option<CudaEvent>);
+
+impl Stall {
+    /// For the moment before the call under test, which may itself wait.
+    #[track_caller]
+    pub fn assert_lasts(&self) {
+        assert!(self.0.iter().all(|end| !end.try_is_complete().unwrap()), "the stream is no longer busy");
     }
 }
 

@@ -155,8 +155,11 @@ fn a_source_on_another_stream_is_waited_for_and_outlives_its_drop() {
         let [backward, optimiser] = rig.streams();
         let mut sum = Tensor::<f32, _>::try_zeros_in(&[100], optimiser.clone())?;
         for step in 1..=4 {
-            rig.stall(if step % 2 == 0 { &backward } else { &optimiser }.cudarc());
-            sum.add(&Tensor::try_full_in(&[100], bf16::from_f32(step as f32), backward.clone())?)?;
+            let mut gradient = Tensor::try_zeros_in(&[100], backward.clone())?;
+            let stall = rig.stall(if step % 2 == 0 { &backward } else { &optimiser });
+            gradient.fill(bf16::from_f32(step as f32))?;
+            sum.add(&gradient)?;
+            stall.assert_lasts();
         }
         assert_same(&sum, &Tensor::full(&[100], 10.0))
     });

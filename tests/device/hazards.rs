@@ -3,9 +3,7 @@
 use tensorheap::Error;
 use tensorheap::device::Access::{Read, Write};
 
-use crate::{MIB, Rig};
-
-const AMPLE: usize = 1 << 30;
+use crate::{AMPLE, MIB, Rig};
 
 #[test]
 fn the_strict_driver_notices_a_race() {
@@ -101,6 +99,18 @@ fn a_block_reused_on_a_and_first_used_on_b_waits_for_a() {
     }
 }
 
+/// The stream in the middle has a wait and no work, so the driver calls it idle.
+#[test]
+fn memory_passes_through_a_stream_that_never_uses_it() {
+    for rig in Rig::both(64 * MIB) {
+        let [a, b, c] = [0, 1, 2].map(|number| rig.lane(number));
+        drop(rig.written(&a, 64 * MIB));
+        drop(b.0.allocate(64 * MIB).unwrap());
+        rig.written(&c, 64 * MIB);
+        assert_eq!(rig.allocator.stats().stream_waits, 2);
+    }
+}
+
 #[test]
 fn readers_wait_once_for_the_writer_and_not_for_each_other() {
     let rig = Rig::new(true, AMPLE);
@@ -170,48 +180,6 @@ fn everything_is_given_back() {
         drop(last);
         driver.device().assert_holds_nothing();
     }
-}
-
-#[test]
-fn a_graph_finds_its_addresses_intact() {
-    for rig in Rig::both(AMPLE) {
-        let (main, other) = (rig.lane(0), rig.lane(1));
-        let (input, unrelated) = (rig.written(&main, 40 * MIB), rig.written(&main, 40 * MIB));
-        let capture = main.0.begin_capture().unwrap();
-        rig.driver.device().closed.insert(main.1);
-        input.record_use(&main.0, Read).unwrap();
-        let scratch = main.0.allocate(40 * MIB).unwrap();
-        let used = [&input, &scratch].map(|block| block.address()..block.address() + block.len() as u64);
-        drop((input, scratch, unrelated));
-        // The captured stream's free memory passes on without a call on that stream.
-        drop(rig.written(&other, 40 * MIB));
-        assert_eq!(rig.allocator.stats().reserved_bytes, 120 * MIB);
-        rig.driver.device().closed.clear();
-        let graph = capture.finish();
-
-        rig.allocator.empty_cache().unwrap();
-        let _neighbour = rig.written(&main, 40 * MIB);
-        graph.record_launch(&other.0).unwrap();
-        rig.driver.device().launch(other.1, used[0].clone(), Read);
-        rig.driver.device().launch(other.1, used[1].clone(), Write);
-        drop(graph);
-        let _heirs = [40 * MIB; 2].map(|bytes| rig.written(&main, bytes));
-        assert_eq!(rig.allocator.stats().reserved_bytes, 120 * MIB);
-    }
-}
-
-#[test]
-fn a_capture_spans_the_streams_that_join_it() {
-    let rig = Rig::new(true, AMPLE);
-    let (main, side) = (rig.lane(0), rig.lane(1));
-    let mut capture = main.0.begin_capture().unwrap();
-    capture.join(&side.0).unwrap();
-    assert!(matches!(capture.join(&side.0), Err(Error::InvalidArgument(_))));
-    drop(side.0.allocate(512).unwrap());
-    assert_eq!(rig.allocator.stats().allocated_bytes, 512);
-    drop(capture);
-    drop(side.0.allocate(512).unwrap());
-    assert_eq!(rig.allocator.stats().allocated_bytes, 0);
 }
 
 #[test]

@@ -1,6 +1,8 @@
 //! The device allocator's logic, on drivers that need no GPU and no `cuda` feature.
-#![cfg(feature = "tensor")]
+#![cfg(feature = "device")]
 
+mod graphs;
+mod guest;
 mod hazards;
 mod pages;
 mod programs;
@@ -12,11 +14,12 @@ mod strict;
 #[cfg(feature = "trace")]
 mod targets;
 
-use tensorheap::device::{Access, Block, CachingAllocator, Stream};
+use tensorheap::device::{Access, Block, CachingAllocator, StreamHandle};
 
 use strict::Strict;
 
 const MIB: usize = 1 << 20;
+const AMPLE: usize = 1 << 30;
 
 /// An allocator on the strict driver. At the end of a test the driver must have seen no breach.
 struct Rig {
@@ -25,7 +28,7 @@ struct Rig {
 }
 
 /// A stream and its number on the device.
-struct Lane(Stream<Strict>, usize);
+struct Lane(StreamHandle<Strict>, usize);
 
 impl Rig {
     fn new(has_pages: bool, capacity: usize) -> Self {

@@ -17,7 +17,9 @@ fn random_programs_break_no_promise() {
 #[test]
 fn failing_the_kth_call_leaks_nothing_for_every_k() {
     for seed in 0..8 {
-        let program = program(seed, 50);
+        let mut program = program(seed, 50);
+        // Large pages or none: small ones would only repeat each kind of call more often.
+        program[0] &= !2;
         let calls = script::run(&program, 0..0);
         assert!(calls > 10);
         for k in 1..=calls {

@@ -69,6 +69,9 @@ fn a_snapshot_holds_every_state_and_action() {
         let (a, b) = (allocator.add_stream(0), allocator.add_stream(1));
         drop(a.allocate(3 << 30).unwrap());
         allocator.empty_cache().unwrap();
+        // Memory that is mapped in one piece, and then changes its class and its stream.
+        drop(a.allocate(8 * MIB).unwrap());
+        let _parts = [a.allocate(4096).unwrap(), b.allocate(3 * MIB).unwrap()];
         let mut blocks: Vec<_> = (0..8).map(|_| a.allocate(20 * MIB + 1).unwrap()).collect();
         blocks = blocks.into_iter().step_by(2).collect();
         blocks.extend([a.allocate(70 * MIB).unwrap(), b.allocate(1000).unwrap()]);

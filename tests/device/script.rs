@@ -1,10 +1,11 @@
 //! Reads bytes as a program of allocations, streams, graphs and faults, and runs it on the strict
 //! driver. The fuzzer uses it too.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use tensorheap::Error;
-use tensorheap::device::{Access, Block, CachingAllocator, Capture, GraphMemory, Stream};
+use tensorheap::device::{Access, Block, CachingAllocator, CaptureScope, GraphMemory, StreamHandle};
 
 use super::strict::{PAGE, STREAMS, Strict, overlap};
 
@@ -14,14 +15,17 @@ const LANES: usize = 4;
 const MAX_BLOCKS: usize = 48;
 
 struct Lane {
-    stream: Stream<Strict>,
+    stream: StreamHandle<Strict>,
     number: usize,
-    capture: Option<(Capture<Strict>, Vec<Use>)>,
+    capture: Option<(CaptureScope<Strict>, Vec<Use>)>,
+    /// Which of all captures that is.
+    capture_number: usize,
 }
 
 /// A block as the device sees it.
 #[derive(Clone)]
 struct Extent {
+    number: u64,
     addresses: Range<u64>,
     memory: Vec<Range<u64>>,
 }
@@ -33,6 +37,10 @@ struct Machine {
     allocator: CachingAllocator<Strict>,
     lanes: Vec<Lane>,
     streams_made: usize,
+    captures_made: usize,
+    blocks_made: u64,
+    /// By block, the capture that made it, until another stream uses it.
+    private: BTreeMap<u64, usize>,
     blocks: Vec<(Block<Strict>, Extent)>,
     graphs: Vec<(GraphMemory<Strict>, Vec<Use>)>,
 }
@@ -41,7 +49,9 @@ struct Machine {
 /// broken, and returns the number of calls.
 pub fn run(program: &[u8], faults: Range<usize>) -> usize {
     let Some((&setup, program)) = program.split_first() else { return 0 };
-    let driver = Strict::new(setup & 3 != 0, (32 << (setup >> 2 & 3)) * PAGE);
+    // With small pages, handles are of several even on a small device.
+    let page = [None, Some(PAGE), Some(PAGE / 4), Some(PAGE / 32)][usize::from(setup & 3)];
+    let driver = Strict::with_page(page, (32 << (setup >> 2 & 3)) * PAGE);
     driver.device().faults = faults;
     driver.device().faults_are_exhaustion = setup & 16 != 0;
     let allocator = CachingAllocator::new(driver.clone());
@@ -50,6 +60,9 @@ pub fn run(program: &[u8], faults: Range<usize>) -> usize {
         allocator,
         lanes: Vec::new(),
         streams_made: 0,
+        captures_made: 0,
+        blocks_made: 0,
+        private: BTreeMap::new(),
         blocks: Vec::new(),
         graphs: Vec::new(),
     };
@@ -67,7 +80,13 @@ impl Machine {
     fn step(&mut self, op: u8, a: usize, b: usize) {
         let lane = usize::from(op >> 6) % self.lanes.len();
         let access = if b & 1 == 0 { Access::Read } else { Access::Write };
+        let is_refusing = self.driver.device().refusing.contains(&self.lanes[lane].number);
         match op & 63 {
+            42..50 | 54 | 57 | 58 if is_refusing => {}
+            63 if is_refusing => _ = self.driver.device().refusing.remove(&self.lanes[lane].number),
+            63 if b & 1 == 0 && self.lanes[lane].capture.is_none() => {
+                self.driver.device().refusing.insert(self.lanes[lane].number);
+            }
             0..6 => self.allocate(lane, a * 4100 + b),
             6..24 => self.allocate(lane, (a % 16) * PAGE + (b % 8) * PAGE / 8),
             24..42 if !self.blocks.is_empty() => drop(self.blocks.swap_remove(a % self.blocks.len())),
@@ -95,11 +114,16 @@ impl Machine {
         let number = (self.streams_made..).map(|made| made % STREAMS).find(|it| !in_use(it)).unwrap();
         self.streams_made += 1;
         self.driver.device().closed.remove(&number);
-        self.lanes.push(Lane { stream: self.allocator.add_stream(number), number, capture: None });
+        self.lanes.push(Lane {
+            stream: self.allocator.add_stream(number),
+            number,
+            capture: None,
+            capture_number: 0,
+        });
     }
 
     fn replace_lane(&mut self, lane: usize) {
-        let Lane { stream, number, capture } = self.lanes.swap_remove(lane);
+        let Lane { stream, number, capture, .. } = self.lanes.swap_remove(lane);
         drop(stream);
         self.driver.device().closed.insert(number);
         self.add_lane();
@@ -123,24 +147,44 @@ impl Machine {
                 if device.faults.end <= calls || device.faults.start > device.calls {
                     assert!(matches!(error, Error::OutOfMemory(_)), "{error}");
                     let limit = device.capacity.min(after.limit_bytes.unwrap_or(usize::MAX));
-                    // Each live block may strand less than two pages. Segments promise nothing.
-                    let stranded = 2 * PAGE * (self.extents().count() + 1);
+                    // Each live block may strand less than two handles. Segments promise nothing.
+                    let stranded = 2 * PAGE.max(device.capacity / 64) * (self.extents().count() + 1);
                     let has_pages = tensorheap::device::Driver::page_bytes(&self.driver).is_some();
-                    assert!(!has_pages || after.allocated_bytes + bytes + stranded > limit, "{error}");
+                    let may_be_stuck = !has_pages || !device.refusing.is_empty();
+                    // What an open capture has dropped is not counted as allocated.
+                    let captured =
+                        self.lanes.iter().filter_map(|lane| lane.capture.as_ref()).flat_map(|it| &it.1);
+                    let scratch: u64 = captured.map(|(it, _)| it.addresses.end - it.addresses.start).sum();
+                    let needed = after.allocated_bytes + scratch as usize + bytes;
+                    assert!(may_be_stuck || needed + stranded > limit, "{error}");
                 }
                 return;
             }
         };
         assert_eq!((block.len(), block.address() % 256), (bytes, 0));
         let addresses = block.address()..block.address() + bytes as u64;
-        let extent = Extent { memory: self.driver.device().resolve(&addresses), addresses };
-        let mut taken: Vec<_> = self.extents().flat_map(|other| &other.memory).collect();
+        let memory = self.driver.device().resolve(&addresses);
+        self.blocks_made += 1;
+        let extent = Extent { number: self.blocks_made, memory, addresses };
+        let Lane { number, ref capture, capture_number, .. } = self.lanes[lane];
+        // What this capture made and dropped may come back in it.
+        let is_scratch = |other: &Extent| {
+            capture.is_some()
+                && self.private.get(&other.number) == Some(&capture_number)
+                && self.blocks.iter().all(|(_, live)| live.number != other.number)
+        };
+        let mut taken: Vec<_> =
+            self.extents().filter(|it| !is_scratch(it)).flat_map(|it| &it.memory).collect();
         for memory in &extent.memory {
             assert!(!taken.iter().any(|other| overlap(memory, other)), "live bytes were handed out again");
             taken.push(memory);
         }
+        if capture.is_some() {
+            self.private.insert(extent.number, capture_number);
+        }
+        let is_refusing = self.driver.device().refusing.contains(&number);
         // A block may go to work on its own stream unannounced, or be first used on another.
-        if !bytes.is_multiple_of(3) || self.lanes[lane].capture.is_some() {
+        if !bytes.is_multiple_of(3) && !is_refusing || self.lanes[lane].capture.is_some() {
             self.queue(lane, extent.clone(), Access::Write);
         }
         self.blocks.push((block, extent));
@@ -149,6 +193,9 @@ impl Machine {
     fn use_block(&mut self, block: usize, lane: usize, access: Access) {
         let (block, extent) = &self.blocks[block];
         if block.record_use(&self.lanes[lane].stream, access).is_ok() {
+            if self.private.get(&extent.number) != Some(&self.lanes[lane].capture_number) {
+                self.private.remove(&extent.number);
+            }
             self.queue(lane, extent.clone(), access);
         }
     }
@@ -172,7 +219,8 @@ impl Machine {
             self.graphs.push((capture.finish(), uses));
         } else if let Ok(capture) = lane.stream.begin_capture() {
             self.driver.device().closed.insert(lane.number);
-            lane.capture = Some((capture, Vec::new()));
+            self.captures_made += 1;
+            (lane.capture, lane.capture_number) = (Some((capture, Vec::new())), self.captures_made);
         }
     }
 
@@ -203,11 +251,13 @@ impl Machine {
             (stats.reserved_bytes, stats.driver_calls),
             (device.held_bytes, device.memory_calls as u64)
         );
+        assert_eq!(stats.driver_calls + stats.event_calls, device.calls as u64);
         assert!(stats.requested_bytes <= stats.allocated_bytes && stats.active_bytes <= stats.reserved_bytes);
     }
 
     fn tear_down(self) -> usize {
         let Self { driver, allocator, lanes, blocks, graphs, .. } = self;
+        driver.device().refusing.clear();
         drop((blocks, lanes, graphs));
         let faults = driver.device().faults.len();
         assert!((0..=faults).any(|_| allocator.empty_cache().is_ok()));

@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 
+use tensorheap::trace::pytorch::{self, Mode};
 use tensorheap::trace::{AllocTrace, Simulation, SimulationOptions};
 
 fn trace(rows: &str) -> AllocTrace {
@@ -39,6 +40,17 @@ fn what_a_step_leaves_live_is_freed_a_step_later() {
     let as_recorded = trace("step,,,\nalloc,0,1000,0\nstep,,,\nfree,0,,0\nalloc,1,1000,0\nstep,,,\n");
     let report = simulate(&as_recorded, None, 50).unwrap();
     assert_eq!((report.peak_requested_bytes, report.allocations), (1000, 52));
+}
+
+#[test]
+fn every_call_is_counted_and_every_handle_priced() {
+    let trace = trace("alloc,0,4000000,0\n");
+    let ours = simulate(&trace, None, 0).unwrap();
+    // One reservation, two handles with their mappings, and access for both.
+    assert_eq!((ours.driver_calls, ours.event_calls, ours.modelled_driver_us), (6, 0, 2 * 69));
+    for mode in [Mode::Default, Mode::Expandable] {
+        assert_eq!(pytorch::replay(&trace, mode, None).calls.modelled_driver_us(), 69);
+    }
 }
 
 #[test]

@@ -36,6 +36,13 @@ struct Work {
     memory: Vec<Range<u64>>,
 }
 
+#[derive(Clone, Copy)]
+struct Mapping {
+    handle: u64,
+    end: u64,
+    is_accessible: bool,
+}
+
 pub fn overlap(a: &Range<u64>, b: &Range<u64>) -> bool {
     a.start < b.end && b.start < a.end
 }
@@ -47,6 +54,8 @@ pub struct Device {
     /// Every call but those that only ask for a figure.
     pub calls: usize,
     pub memory_calls: usize,
+    /// How many bytes of addresses can be reserved at once, if they are scarce.
+    pub address_space: Option<usize>,
     pub host_waits: usize,
     pub unmaps: usize,
     /// The numbers of the calls that fail.
@@ -54,16 +63,19 @@ pub struct Device {
     pub faults_are_exhaustion: bool,
     /// Streams on which no call is allowed: dead, or being captured.
     pub closed: BTreeSet<usize>,
+    /// Streams that someone else is capturing.
+    pub refusing: BTreeSet<usize>,
     breaches: Vec<String>,
     used_addresses: u64,
     segments: BTreeMap<u64, usize>,
     reservations: BTreeMap<u64, usize>,
-    /// A page is named by a range of addresses of its own, which stands for its physical bytes.
-    pages: BTreeSet<u64>,
-    /// The page at each address, and whether access to it has been set.
-    mappings: BTreeMap<u64, (u64, bool)>,
+    /// Their sizes. A handle is named by a range of addresses of its own, which stands for its physical bytes.
+    handles: BTreeMap<u64, usize>,
+    mappings: BTreeMap<u64, Mapping>,
     /// What comes before each stream's next work.
     queued: [Clock; STREAMS],
+    /// Each stream's last work, and what comes before that.
+    last_work: [Clock; STREAMS],
     finished: Clock,
     /// What the host knows to have finished.
     seen: Clock,
@@ -76,13 +88,17 @@ impl Device {
         if addresses.is_empty() || encloses(&self.segments, addresses) {
             return vec![addresses.clone()];
         }
-        let mut memory = Vec::new();
-        for start in (addresses.start / PAGE as u64 * PAGE as u64..addresses.end).step_by(PAGE) {
-            let offsets = addresses.start.saturating_sub(start)..(addresses.end - start).min(PAGE as u64);
-            match self.mappings.get(&start) {
-                Some(&(page, true)) => memory.push(page + offsets.start..page + offsets.end),
-                _ => self.require(false, "use of an address that is not accessible"),
-            }
+        let (mut memory, mut at) = (Vec::new(), addresses.start);
+        while at < addresses.end {
+            let below = self.mappings.range(..=at).next_back();
+            let Some((&start, &Mapping { handle, end, .. })) =
+                below.filter(|(_, it)| at < it.end && it.is_accessible)
+            else {
+                self.require(false, "use of an address that is not accessible");
+                break;
+            };
+            memory.push(handle + (at - start)..handle + (end.min(addresses.end) - start));
+            at = end;
         }
         memory
     }
@@ -94,6 +110,7 @@ impl Device {
         self.work.retain(|work| !seen.covers(work));
         self.queued[stream].0[stream] += 1;
         let before = self.queued[stream];
+        self.last_work[stream] = before;
         let races = self.work.iter().any(|other| {
             !before.covers(other)
                 && access.max(other.access) == Access::Write
@@ -144,6 +161,14 @@ impl Device {
         Ok(self.fresh_addresses(bytes))
     }
 
+    fn query(&mut self, clock: Clock) -> bool {
+        let is_complete = clock.0.iter().zip(self.finished.0).all(|(&needed, done)| needed <= done);
+        if is_complete {
+            self.observe(clock);
+        }
+        is_complete
+    }
+
     fn observe(&mut self, clock: Clock) {
         self.finished.join(clock);
         self.seen.join(clock);
@@ -157,17 +182,25 @@ fn encloses(ranges: &BTreeMap<u64, usize>, addresses: &Range<u64>) -> bool {
 
 #[derive(Clone)]
 pub struct Strict {
-    has_pages: bool,
+    page: Option<usize>,
     device: Arc<Mutex<Device>>,
 }
 
 impl Strict {
     pub fn new(has_pages: bool, capacity: usize) -> Self {
-        Self { has_pages, device: Arc::new(Mutex::new(Device { capacity, ..Device::default() })) }
+        Self::with_page(has_pages.then_some(PAGE), capacity)
+    }
+
+    pub fn with_page(page: Option<usize>, capacity: usize) -> Self {
+        Self { page, device: Arc::new(Mutex::new(Device { capacity, ..Device::default() })) }
     }
 
     pub fn device(&self) -> MutexGuard<'_, Device> {
         self.device.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    }
+
+    fn is_pages(&self, bytes: u64) -> bool {
+        self.page.is_some_and(|page| bytes.is_multiple_of(page as u64))
     }
 
     fn call(&self) -> Result<MutexGuard<'_, Device>> {
@@ -196,10 +229,10 @@ impl Strict {
 impl Driver for Strict {
     type Stream = usize;
     type Event = Clock;
-    type Page = u64;
+    type Handle = u64;
 
     fn page_bytes(&self) -> Option<usize> {
-        self.has_pages.then_some(PAGE)
+        self.page
     }
 
     fn allocate_segment(&self, bytes: usize) -> Result<u64> {
@@ -219,82 +252,104 @@ impl Driver for Strict {
     }
 
     fn reserve_addresses(&self, bytes: usize) -> Result<u64> {
-        let mut device = self.call()?;
-        device.require(self.has_pages && bytes.is_multiple_of(PAGE), "a reservation is not in pages");
+        let mut device = self.memory_call()?;
+        device.require(self.is_pages(bytes as u64), "a reservation is not in pages");
+        if device
+            .address_space
+            .is_some_and(|space| device.reservations.values().sum::<usize>() + bytes > space)
+        {
+            return Err(OutOfMemory::default().into());
+        }
         let address = device.fresh_addresses(bytes);
         device.reservations.insert(address, bytes);
         Ok(address)
     }
 
     fn free_addresses(&self, address: u64, bytes: usize) -> Result<()> {
-        let mut device = self.call()?;
+        let mut device = self.memory_call()?;
         let is_whole = device.reservations.remove(&address) == Some(bytes);
         let is_empty = device.mappings.range(address..address + bytes as u64).next().is_none();
         device.require(is_whole && is_empty, "free of something that is no empty reservation");
         Ok(())
     }
 
-    fn create_page(&self) -> Result<u64> {
+    fn create_handle(&self, bytes: usize) -> Result<u64> {
         let mut device = self.memory_call()?;
-        let page = device.create(PAGE)?;
-        device.pages.insert(page);
-        Ok(page)
+        device.require(self.is_pages(bytes as u64), "a handle is not in pages");
+        let handle = device.create(bytes)?;
+        device.handles.insert(handle, bytes);
+        Ok(handle)
     }
 
-    fn release_page(&self, page: u64) -> Result<()> {
+    fn release_handle(&self, handle: u64) -> Result<()> {
         let mut device = self.memory_call()?;
-        let is_loose = device.pages.remove(&page) && device.mappings.values().all(|it| it.0 != page);
-        device.require(is_loose, "release of a page that is gone or still mapped");
-        device.held_bytes -= PAGE;
+        let bytes = device.handles.remove(&handle).unwrap_or(0);
+        let is_loose = bytes > 0 && device.mappings.values().all(|it| it.handle != handle);
+        device.require(is_loose, "release of a handle that is gone or still mapped");
+        device.held_bytes -= bytes;
         Ok(())
     }
 
-    fn map(&self, address: u64, page: u64) -> Result<()> {
+    fn map(&self, address: u64, handle: u64, bytes: usize) -> Result<()> {
         let mut device = self.memory_call()?;
-        let is_valid = address.is_multiple_of(PAGE as u64)
-            && encloses(&device.reservations, &(address..address + PAGE as u64))
-            && device.pages.contains(&page)
-            && device.mappings.insert(address, (page, false)).is_none();
-        device.require(is_valid, "a mapping is misplaced, or of no page");
+        let end = address + bytes as u64;
+        let is_valid = self.is_pages(address)
+            && encloses(&device.reservations, &(address..end))
+            && device.handles.get(&handle) == Some(&bytes)
+            && device.mappings.range(..end).next_back().is_none_or(|(_, below)| below.end <= address);
+        device.require(is_valid, "a mapping is misplaced, or not of a whole handle");
+        device.mappings.insert(address, Mapping { handle, end, is_accessible: false });
         Ok(())
     }
 
     fn set_access(&self, address: u64, bytes: usize) -> Result<()> {
-        let mut device = self.call()?;
-        let mappings = device.mappings.range_mut(address..address + bytes as u64);
-        let opened = mappings.map(|(_, mapping)| mapping.1 = true).count();
-        device.require(bytes > 0 && opened * PAGE == bytes, "access is set on what is not mapped");
+        let mut device = self.memory_call()?;
+        let mut opened = address;
+        for (&start, mapping) in device.mappings.range_mut(address..address + bytes as u64) {
+            mapping.is_accessible = true;
+            opened += mapping.end - start;
+        }
+        let is_whole =
+            device.mappings.range(..opened).next_back().is_some_and(|(_, last)| last.end == opened);
+        device.require(
+            bytes > 0 && is_whole && opened == address + bytes as u64,
+            "access is not set on whole mappings",
+        );
         Ok(())
     }
 
-    fn unmap(&self, address: u64) -> Result<()> {
+    fn unmap(&self, address: u64, bytes: usize) -> Result<()> {
         let mut device = self.memory_call()?;
-        let was_mapped = device.mappings.remove(&address).is_some();
-        device.require(was_mapped, "unmap of what is not mapped");
-        device.require_idle(address..address + PAGE as u64);
+        let was_mapped = device.mappings.remove(&address).is_some_and(|it| it.end == address + bytes as u64);
+        device.require(was_mapped, "unmap of what is not one mapping");
+        device.require_idle(address..address + bytes as u64);
         device.unmaps += 1;
         Ok(())
+    }
+
+    /// A wait does not count as work.
+    fn is_idle(&self, &stream: &usize) -> Result<bool> {
+        let mut device = self.stream_call(stream)?;
+        let work = device.last_work[stream];
+        Ok(!device.refusing.contains(&stream) && device.query(work))
     }
 
     fn create_event(&self) -> Result<Clock> {
         self.call().map(|_| Clock::default())
     }
 
-    fn record_event(&self, event: &mut Clock, &stream: &usize) -> Result<()> {
-        self.stream_call(stream).map(|device| *event = device.queued[stream])
+    fn record_event(&self, event: &mut Clock, &stream: &usize) -> Result<bool> {
+        let device = self.stream_call(stream)?;
+        Ok((!device.refusing.contains(&stream)).then(|| *event = device.queued[stream]).is_some())
     }
 
     fn is_complete(&self, event: &Clock) -> Result<bool> {
-        let mut device = self.call()?;
-        let is_complete = event.0.iter().zip(device.finished.0).all(|(&needed, done)| needed <= done);
-        if is_complete {
-            device.observe(*event);
-        }
-        Ok(is_complete)
+        Ok(self.call()?.query(*event))
     }
 
-    fn stream_wait(&self, &stream: &usize, event: &Clock) -> Result<()> {
-        self.stream_call(stream).map(|mut device| device.queued[stream].join(*event))
+    fn stream_wait(&self, &stream: &usize, event: &Clock) -> Result<bool> {
+        let mut device = self.stream_call(stream)?;
+        Ok((!device.refusing.contains(&stream)).then(|| device.queued[stream].join(*event)).is_some())
     }
 
     fn host_wait(&self, event: &Clock) -> Result<()> {

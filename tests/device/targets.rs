@@ -53,18 +53,20 @@ fn changing_steps_stay_below_pytorchs_expandable_mode() {
 
 #[test]
 #[ignore = "reads ../shared"]
-fn gpu_traces_use_what_they_reserve_move_little_and_fit_a_tight_limit() {
-    let (mut used, mut moved) = (Vec::new(), Vec::new());
-    for reference @ (path, _) in GPU {
+fn gpu_traces_use_what_they_reserve_in_few_calls_and_fit_a_tight_limit() {
+    /// To create and map the memory of each trace in handles of one page.
+    const CALLS_BY_THE_PAGE: [f64; 8] =
+        [28791.0, 11752.0, 23640.0, 3832.0, 5636.0, 37774.0, 62080.0, 22105.0];
+    let (mut used, mut calls) = (Vec::new(), Vec::new());
+    for (reference @ (path, _), by_the_page) in GPU.into_iter().zip(CALLS_BY_THE_PAGE) {
         let trace = open(reference);
         let report = simulate(&trace, None, 0).unwrap();
         assert_eq!(report.peak_requested_bytes, trace.peak_requested_bytes());
         assert_eq!(report.host_waits, 0, "{path}");
         used.push(report.peak_requested_bytes as f64 / report.peak_reserved_bytes as f64);
-        moved.push(report.moved_bytes as f64 / report.allocated_bytes as f64);
+        calls.push(report.driver_calls as f64 / by_the_page);
         simulate(&trace, Some(report.peak_requested_bytes * 103 / 100), 0).expect(path);
     }
-    assert!(used.iter().all(|&share| share >= 0.97) && used.iter().sum::<f64>() / 8.0 >= 0.985, "{used:?}");
-    moved.sort_by(f64::total_cmp);
-    assert!(moved[7] <= 0.30 && moved[3].midpoint(moved[4]) <= 0.05, "{moved:?}");
+    assert!(used.iter().all(|&share| share >= 0.97) && used.iter().sum::<f64>() / 8.0 >= 0.99, "{used:?}");
+    assert!(calls.iter().product::<f64>().powf(1.0 / 8.0) <= 0.25, "{calls:?}");
 }

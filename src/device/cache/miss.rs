@@ -3,30 +3,44 @@
 //! 1. The stream's own memory, through mappings that exist. No driver call.
 //! 2. Memory that other streams have finished with. Events are recorded and polled.
 //! 3. New memory, while the cache is within a sliver of the most that was ever needed.
-//! 4. The stream's idle pages, mapped side by side.
+//! 4. The stream's idle handles, mapped side by side.
 //! 5. Memory that other streams may still be using, behind a stream wait.
 //! 6. New memory, for what is still missing.
 //! 7. If that is refused: wait for the device, give back all that is idle, and ask once more.
+//!
+//! Up to the last, the work follows the number of streams and the size of the request, and nothing else.
 
-use super::sharing::Pending;
-use super::slack::Situation;
-use super::spans::{Class, SpanId, State};
-use super::streams::{Epoch, Fence, StreamId};
-use super::{Cache, Request};
+use std::cmp::Reverse;
+
+use super::pages::Found::{self, Block, Lacking, Movable};
+use super::spans::{Class, Request, SpanId, State};
+use super::streams::{Fence, StreamId};
+use super::supply::unless_exhausted;
+use super::{Cache, SMALL_LIMIT, segments};
+use crate::Result;
 use crate::device::Driver;
-use crate::{Error, Result};
+
+/// A search looks at this many spans or pending blocks in one place, and at more only for a large request.
+const SEARCH: usize = 4;
+/// Gathering stops after this many rounds. More saves memory, and costs time.
+const ROUNDS: usize = 8;
+
+/// Which memory of other streams a request may have.
+#[derive(Clone, Copy, PartialEq)]
+enum Take {
+    /// What its stream comes after already.
+    Finished,
+    /// Any, behind a stream wait.
+    Busy,
+}
 
 impl<D: Driver> Cache<D> {
     #[cold]
     pub(super) fn miss(&mut self, request: Request, bytes: usize) -> Result<SpanId> {
-        if let Some(id) = self.take_own(request) {
-            return Ok(id);
-        }
-        let situation = self.situation(request);
-        let needed = self.stats.allocated_bytes.saturating_add(request.size);
-        if self.ledger.ceiling().is_none_or(|limit| needed <= limit) {
+        let most = self.supply.ceiling().unwrap_or(usize::MAX).max(self.supply.reserved_bytes);
+        if request.size <= most - self.stats.allocated_bytes {
             if let Some(id) = unless_exhausted(self.obtain(request))? {
-                self.slack.note_served(situation);
+                self.slack.note_served((request.size, self.stats.requested_bytes));
                 return Ok(id);
             }
             self.stats.num_alloc_retries += 1;
@@ -38,223 +52,265 @@ impl<D: Driver> Cache<D> {
     }
 
     fn obtain(&mut self, request: Request) -> Result<SpanId> {
-        if let Some(id) = self.take_finished(request)? {
+        let is_captured = self.streams[request.stream].capture.is_some();
+        if is_captured && let Some(id) = self.take_scratch(request)? {
             return Ok(id);
         }
-        if self.reclaim_small_pages(request)
-            && let Some(id) = self.take_own(request)
-        {
-            return Ok(id);
+        let mut found = self.take_own(request, self.is_worth_moving(request));
+        let others_have_some = !matches!(found, Block(_)) && self.poll_others(request)?;
+        if others_have_some {
+            found = self.borrow(request, found, Take::Finished)?;
         }
-        let situation = self.situation(request);
-        if let Some(id) = self.grow_within(request, self.slack.before_moving(situation))? {
+        if let Block(id) = found {
             return Ok(id);
         }
         // A captured stream cannot wait for others, and the host should not while it can grow.
-        if self.streams[request.stream].capture.is_none() {
-            let fences = self.unfinished(request);
-            if !fences.is_empty() && !self.has_idle_pages(request) {
-                if let Some(id) = self.grow_within(request, self.slack.before_waiting(situation))? {
-                    return Ok(id);
-                }
-                if let Some(id) = self.take_unfinished(request, &fences)? {
-                    return Ok(id);
-                }
-            }
+        let would_wait = others_have_some && matches!(found, Lacking(_)) && !is_captured;
+        let slack = self.slack.limit((request.size, self.stats.requested_bytes), would_wait);
+        let room = slack.saturating_sub(self.supply.reserved_bytes).min(self.supply.room());
+        let growth = match &self.pages {
+            Some(pages) => pages.homes.shortfall(&self.spans, request),
+            None => segments::size_for(request),
+        };
+        if growth <= room
+            && let Some(id) = unless_exhausted(self.build(request, false, room))?
+        {
+            return Ok(id);
         }
-        self.build(request)
+        if would_wait && let Block(id) = self.borrow(request, found, Take::Busy)? {
+            return Ok(id);
+        }
+        self.build(request, self.is_worth_moving(request), usize::MAX)
     }
 
     fn last_resort(&mut self, request: Request) -> Result<Option<SpanId>> {
         let Request { stream, size, .. } = request;
         self.empty()?;
-        // All that is left is idle, and lies beside live blocks.
-        for other in self.others(stream) {
-            for id in self.spans.free_on(other, 0).collect::<Vec<_>>() {
-                self.spans.transfer(id, Fence { stream, epoch: Epoch::IDLE }, self.spans[id].class);
+        // All that is left lies beside live blocks, and has been merged.
+        self.idle_spans().into_iter().for_each(|id| self.adopt(id, stream));
+        // Growing in place needs more memory than moving, but no further addresses.
+        for may_move in [request.class == Class::Large, false] {
+            if let Some(id) = unless_exhausted(self.build(request, may_move, 0))? {
+                return Ok(Some(id));
             }
         }
-        if let Some(id) = self.take_own(request) {
-            return Ok(Some(id));
+        let fits = Class::ALL.into_iter().filter_map(|class| self.spans.free(stream, class).best_fit(size));
+        let fit = fits.min_by_key(|&id| self.spans[id].size).map(|id| self.spans.carve_low(id, size));
+        // A request that fails keeps nothing of what it has tried.
+        if fit.is_some() { Ok(fit) } else { self.empty().map(|()| None) }
+    }
+
+    /// Serves a request with what its capture has freed, so that a graph holds its peak and not its sum.
+    fn take_scratch(&mut self, request: Request) -> Result<Option<SpanId>> {
+        let scratch = self.spans.scratch(request.stream, request.class);
+        if let Some(id) = scratch.best_fit(request.size) {
+            return Ok(Some(self.spans.carve_low(id, request.size)));
         }
-        Ok(unless_exhausted(self.build(request))?.or_else(|| {
-            let fits = Class::ALL.into_iter().filter_map(|class| self.spans.best_fit(stream, class, size));
-            let id = fits.min_by_key(|&id| self.spans[id].size)?;
-            Some(self.spans.carve_low(id, size))
-        }))
-    }
-
-    /// Serves a request from its stream's pools, with no driver call.
-    pub(super) fn take_own(&mut self, request: Request) -> Option<SpanId> {
-        self.take_fit(request).or_else(|| match request.class {
-            Class::Small => self.take_small_page(request, self.page?),
-            Class::Large => self.take_from_view(request, self.page?),
-        })
-    }
-
-    /// Serves a request with its stream's idle pages and as little new memory as will do.
-    fn build(&mut self, request: Request) -> Result<SpanId> {
-        match self.page {
-            Some(page) => self.build_from_pages(request, page),
-            None => self.add_segment(request),
-        }
-    }
-
-    /// Serves a request by growing and moving nothing, if no more than `limit` is then reserved.
-    fn grow_within(&mut self, request: Request, limit: usize) -> Result<Option<SpanId>> {
-        let growth = match self.page {
-            Some(page) => self.shortfall(request, page),
-            None => super::segments::size_for(request),
-        };
-        if growth > limit.saturating_sub(self.ledger.reserved_bytes) {
+        if !self.is_worth_moving(request) || !self.has_scratch_to_move(request) {
             return Ok(None);
         }
-        let Some(page) = self.page else { return unless_exhausted(self.add_segment(request)) };
-        let grown = unless_exhausted(self.add_pages(request, growth, page))?;
-        Ok(grown.and_then(|()| self.take_own(request)))
+        if self.poll_others(request)? {
+            self.gather(request, request.size, Take::Finished)?;
+        }
+        self.build(request, true, usize::MAX).map(Some)
     }
 
-    /// Takes one finished span that fits, which leaves other streams the rest of their caches.
-    /// Failing that, it gathers all that is finished and of use.
-    fn take_finished(&mut self, request: Request) -> Result<Option<SpanId>> {
-        let fences = self.unfinished(request);
-        for same_stream in fences.chunk_by(|a, b| a.stream == b.stream) {
-            self.streams.mark(&self.driver, same_stream[same_stream.len() - 1])?;
-            self.streams.poll(&self.driver, same_stream[0].stream)?;
-        }
-        if let Some(id) = self.foreign_fit(request, |fence| self.streams.has_finished(fence)) {
-            return Ok(Some(self.take_foreign(id, request)));
-        }
-        Ok(if self.gather(request, &[]) { self.take_own(request) } else { None })
+    fn has_scratch_to_move(&self, request: Request) -> bool {
+        let scratch = self.spans.scratch(request.stream, request.class);
+        self.pages.as_ref().is_some_and(|pages| scratch.best_fit(pages.homes.page).is_some())
     }
 
-    /// Waits for one span that fits, or else for one stream after another until there is enough.
-    fn take_unfinished(&mut self, request: Request, fences: &[Fence]) -> Result<Option<SpanId>> {
-        if let Some(id) = self.foreign_fit(request, |_| true) {
-            self.streams.order(&self.driver, request.stream, self.spans[id].fence())?;
-            return Ok(Some(self.take_foreign(id, request)));
+    /// Serves a request from its stream's memory with no driver call, or says what that would take.
+    fn take_own(&mut self, request: Request, may_move: bool) -> Found {
+        let has_scratch = may_move && self.has_scratch_to_move(request);
+        if !has_scratch
+            && let Some(id) = self.take_fit(request).or_else(|| self.take_from_other_class(request))
+        {
+            return Block(id);
         }
-        let mut awaited = Vec::new();
-        // Oldest first: that work is the nearest to finishing.
-        let mut fences = fences.to_vec();
-        fences.sort_by_key(|&fence| std::cmp::Reverse(self.streams.age(fence)));
-        for fence in fences {
-            self.streams.order(&self.driver, request.stream, fence)?;
-            awaited.push(fence);
-            if self.gather(request, &awaited) {
-                self.reclaim_small_pages(request);
-                let found = self.take_own(request);
-                if found.is_some() || self.has_idle_pages(request) {
-                    return Ok(found);
+        let pages = self.pages.as_mut().filter(|_| may_move);
+        pages.map_or(Lacking(request.size), |pages| pages.stitch(&mut self.spans, request))
+    }
+
+    /// Small blocks take the large ones' memory a page's worth at a time, and it returns once it is all free.
+    fn take_from_other_class(&mut self, request: Request) -> Option<SpanId> {
+        let (stream, page) = (request.stream, self.pages.as_ref()?.homes.page);
+        if request.class == Class::Small {
+            let id = self.spans.carve_low(self.spans.free(stream, Class::Large).best_fit(page)?, page);
+            self.spans[id].class = Class::Small;
+            self.spans.release(id, self.spans[id].fence());
+        } else {
+            for _ in 0..reach(request) {
+                let Some(id) = self.spans.free(stream, Class::Small).best_fit(page) else { break };
+                self.spans.transfer(id, self.spans[id].fence(), Class::Large);
+            }
+        }
+        self.take_fit(request)
+    }
+
+    /// A move costs the driver more than a new handle, which would serve several smaller requests.
+    fn is_worth_moving(&self, request: Request) -> bool {
+        request.class == Class::Large && request.size >= self.handle_bytes(request)
+    }
+
+    /// More than any request, without pages.
+    fn handle_bytes(&self, request: Request) -> usize {
+        self.pages
+            .as_ref()
+            .map_or(usize::MAX, |it| it.homes.handle_bytes(self.supply.reserved_bytes, request))
+    }
+
+    /// Serves a request with its stream's memory and as little new memory as will do. That is rounded up to
+    /// a handle as far as `room` allows.
+    fn build(&mut self, request: Request, may_move: bool, room: usize) -> Result<SpanId> {
+        loop {
+            match (self.take_own(request, may_move), &mut self.pages) {
+                (Block(id), _) => return Ok(id),
+                (_, None) => segments::add(&mut self.spans, &mut self.supply, request)?,
+                (Lacking(bytes), Some(pages)) => {
+                    pages.homes.grow(&mut self.spans, &mut self.supply, request, bytes, room)?;
+                }
+                (Movable(homes), Some(pages)) => {
+                    pages.views.evict(&mut self.supply, &mut self.streams)?;
+                    self.stats.moved_bytes += pages.views.map(&mut self.supply, &pages.homes, &homes)? as u64;
+                    self.slack.note_move((request.size, self.stats.requested_bytes));
                 }
             }
         }
-        Ok(None)
     }
 
-    /// Takes the low end of another stream's span, whose work the request's stream comes after.
-    fn take_foreign(&mut self, id: SpanId, request: Request) -> SpanId {
-        let id = self.spans.carve_low(id, request.size);
-        self.spans[id].stream = request.stream;
-        id
+    /// Asks about the work on what the request would take first from other streams. False if they have nothing.
+    fn poll_others(&mut self, Request { stream, size, .. }: Request) -> Result<bool> {
+        let sets =
+            self.others(stream).flat_map(|other| Class::ALL.map(|class| self.spans.free(other, class)));
+        let spans = sets.flat_map(|set| set.best_fit(size).or_else(|| set.largest(0).next()));
+        let mut fences: Vec<_> = spans.map(|id| self.spans[id].fence()).collect();
+        fences.extend(self.pending.iter().flat_map(|queue| queue.front()).flat_map(|oldest| &oldest.fences));
+        // The latest of each stream stands for the others.
+        fences.sort_unstable_by_key(|&fence| Reverse(fence));
+        fences.dedup_by_key(|fence| fence.stream);
+        for &fence in &fences {
+            if !self.streams.is_after(stream, fence) {
+                self.streams.poll(&self.supply.driver, fence)?;
+            }
+        }
+        Ok(!fences.is_empty())
     }
 
-    /// The best fit in other streams' pools, among spans whose fence is acceptable.
-    fn foreign_fit(&self, request: Request, accept: impl Fn(Fence) -> bool) -> Option<SpanId> {
+    /// Takes one span of another stream that fits, which leaves that stream the rest of its cache. Failing
+    /// that, it gathers what is of use until the stream's own memory will do.
+    fn borrow(&mut self, request: Request, mut found: Found, take: Take) -> Result<Found> {
+        let Request { stream, class, size } = request;
         let best_on = |other| {
-            self.spans.fits(other, request.class, request.size).find(|&id| accept(self.spans[id].fence()))
+            self.spans.free(other, class).fits(size).take(SEARCH).find(|&id| self.may_take(id, stream, take))
         };
-        let best = self.others(request.stream).filter_map(best_on).min_by_key(|&id| self.spans[id].size);
-        best.filter(|&id| !self.would_pin(id, request))
+        let best = self.others(stream).filter_map(best_on).min_by_key(|&id| self.spans[id].size);
+        if let Some(id) = best.filter(|&id| !self.would_pin(id, request))
+            && self.come_after(stream, self.spans[id].fence(), take)?
+        {
+            let id = self.spans.carve_low(id, size);
+            self.spans[id].stream = stream;
+            return Ok(Block(id));
+        }
+        for _ in 0..ROUNDS {
+            if !self.gather(request, if let Lacking(bytes) = found { bytes } else { size }, take)? {
+                break;
+            }
+            found = self.take_own(request, self.is_worth_moving(request));
+            let Lacking(_) = found else { break };
+        }
+        Ok(found)
     }
 
-    /// Moves to the request's stream the useful memory whose work has finished, or is among what
-    /// that stream has `awaited`. Says whether there was any.
-    fn gather(&mut self, request: Request, awaited: &[Fence]) -> bool {
-        let stream = request.stream;
-        // The fence that stands for `fences` on the new stream, if it comes after them all.
-        let translate = |cache: &Self, fences: &[Fence]| {
-            let mut open = fences.iter().filter(|&&fence| !cache.streams.has_finished(fence)).peekable();
-            if open.peek().is_none() {
-                return Some(Fence { stream, epoch: Epoch::IDLE });
-            }
-            let is_behind = |fence: &Fence| {
-                let covers = |waited: &Fence| waited.stream == fence.stream && waited.epoch >= fence.epoch;
-                fence.stream == stream || awaited.iter().any(covers)
-            };
-            open.all(is_behind).then(|| cache.streams.now(stream))
-        };
-        let mut gathered = false;
-        for id in self.foreign_spans(request).collect::<Vec<_>>() {
-            if let Some(fence) = translate(self, &[self.spans[id].fence()]) {
-                self.spans.transfer(id, fence, self.spans[id].class);
-                gathered = true;
-            }
-        }
-        for pending in std::mem::take(&mut self.pending) {
-            match translate(self, &pending.fences) {
-                Some(fence) => {
-                    self.recycle_pending(pending.span, fence);
-                    gathered = true;
+    /// Moves about `wanted` bytes to the request's stream: the oldest pending blocks, then the largest free
+    /// spans that could be part of a fit, with their neighbours. Says whether there were any.
+    fn gather(&mut self, request: Request, wanted: usize, take: Take) -> Result<bool> {
+        let (stream, mut gathered) = (request.stream, 0);
+        for queue in 0..self.pending.len() {
+            for _ in 0..reach(request) {
+                let may_go_on = take == Take::Finished || gathered < wanted;
+                if !may_go_on || !self.come_after_oldest(queue, stream, take)? {
+                    break;
                 }
-                None => self.pending.push(pending),
+                let pending = self.pending[queue].pop_front().expect("it has an oldest");
+                gathered += self.spans[pending.span].size.max(1);
+                self.adopt_pending(pending, stream);
             }
         }
-        gathered
+        for id in if gathered < wanted { self.useful_spans(request, take) } else { Vec::new() } {
+            for id in [Some(id), self.spans[id].above, self.spans[id].below].into_iter().flatten() {
+                let span = &self.spans[id];
+                if span.state == State::Free
+                    && span.stream != stream
+                    && self.come_after(stream, span.fence(), take)?
+                {
+                    gathered += self.spans[id].size;
+                    self.adopt(id, stream);
+                }
+            }
+            if gathered >= wanted {
+                break;
+            }
+        }
+        Ok(gathered > 0)
     }
 
-    /// The work of other streams that stands between a request and memory of use to it, sorted,
-    /// with one fence for each event.
-    fn unfinished(&self, request: Request) -> Vec<Fence> {
-        let useful = |pending: &&Pending| self.is_useful(pending.span, request);
-        let pending = self.pending.iter().filter(useful).flat_map(|pending| pending.fences.iter().copied());
-        let mut fences: Vec<_> =
-            (self.foreign_spans(request).map(|id| self.spans[id].fence()).chain(pending))
-                .filter(|&fence| fence.stream != request.stream && !self.streams.has_finished(fence))
-                .map(|fence| self.streams.widen(fence))
-                .collect();
-        fences.sort_unstable();
-        fences.dedup();
-        fences
+    /// The largest spans of other streams that could be moved, merge into a fit, or change their class.
+    fn useful_spans(&self, request: Request, take: Take) -> Vec<SpanId> {
+        let (page, handle) = (self.pages.as_ref().map(|pages| pages.homes.page), self.handle_bytes(request));
+        let mut spans = Vec::new();
+        for class in Class::ALL {
+            let least = if class == request.class { Some(request.size.min(handle) / 4) } else { page };
+            let Some(least) = least else { continue };
+            for other in self.others(request.stream) {
+                spans.extend(
+                    self.spans.free(other, class).largest(least).take(SEARCH + request.size / handle),
+                );
+            }
+        }
+        spans.retain(|&id| self.may_take(id, request.stream, take));
+        spans.sort_by_key(|&id| Reverse(self.spans[id].size));
+        spans
     }
 
-    /// Whether a span could serve the request, alone or with others.
-    fn is_useful(&self, id: SpanId, request: Request) -> bool {
-        self.least_useful(self.spans[id].class, request).is_some_and(|least| self.spans[id].size >= least)
+    fn may_take(&self, id: SpanId, stream: StreamId, take: Take) -> bool {
+        take == Take::Busy || self.streams.is_after(stream, self.spans[id].fence())
     }
 
-    /// Any span of the request's class may merge into a fit. Of other classes, only whole pages help.
-    fn least_useful(&self, class: Class, request: Request) -> Option<usize> {
-        if class == request.class { Some(0) } else { self.page }
+    /// Whether later work on `stream` comes after the fence, or could be made to.
+    fn come_after(&mut self, stream: StreamId, fence: Fence, take: Take) -> Result<bool> {
+        match take {
+            Take::Finished => Ok(self.streams.is_after(stream, fence)),
+            Take::Busy => self.streams.order(&self.supply.driver, stream, fence),
+        }
     }
 
-    fn foreign_spans(&self, request: Request) -> impl Iterator<Item = SpanId> {
-        let classes = move || {
-            Class::ALL.into_iter().filter_map(move |class| Some((class, self.least_useful(class, request)?)))
-        };
-        let on = move |other| classes().flat_map(move |(class, least)| self.spans.fits(other, class, least));
-        self.others(request.stream).flat_map(on)
+    /// Likewise for all the work on a queue's oldest block.
+    fn come_after_oldest(&mut self, queue: usize, stream: StreamId, take: Take) -> Result<bool> {
+        let Some(oldest) = self.pending[queue].front() else { return Ok(false) };
+        for index in 0..oldest.fences.len() {
+            if !self.come_after(stream, self.pending[queue][0].fences[index], take)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
-    pub(super) fn situation(&self, request: Request) -> Situation {
-        (request.size, self.stats.allocated_bytes)
+    /// Gives a free span to `stream`, which comes after its fence.
+    fn adopt(&mut self, id: SpanId, stream: StreamId) {
+        self.spans.transfer(
+            id,
+            self.streams.translate(&[self.spans[id].fence()], stream),
+            self.spans[id].class,
+        );
     }
 
     fn others(&self, stream: StreamId) -> impl Iterator<Item = StreamId> + use<D> {
         self.streams.ids().filter(move |&other| other != stream)
     }
-
-    pub(super) fn recycle_pending(&mut self, id: SpanId, fence: Fence) {
-        self.spans[id].state = State::Taken;
-        self.pending_bytes -= self.spans[id].size;
-        self.recycle(id, fence);
-    }
 }
 
-/// Turns running out of memory into `None`.
-pub fn unless_exhausted<T>(result: Result<T>) -> Result<Option<T>> {
-    match result {
-        Err(Error::OutOfMemory(_)) => Ok(None),
-        other => other.map(Some),
-    }
+/// How many pieces of memory a request may look at in one place.
+fn reach(request: Request) -> usize {
+    SEARCH + request.size / SMALL_LIMIT
 }

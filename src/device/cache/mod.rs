@@ -1,51 +1,49 @@
 //! The allocator's state and policy, with no lock of its own.
 //!
-//! | file | job |
+//! | the parts of a [`Cache`], each of which uses only those above it | job |
 //! |---|---|
-//! | this one | a cache hit and a free |
-//! | `miss` | everything else that a request may need, cheapest first |
-//! | `slack` | when to grow although memory is idle |
-//! | `spans`, `pool` | splitting, merging and finding free memory |
-//! | `streams` | what has finished, and waiting for what has not |
-//! | `sharing` | blocks on several streams and in graphs |
-//! | `pages`, `views`, `stitch` | memory from virtual memory calls, and moving it |
+//! | `supply` | the limit, and undoing calls |
+//! | `streams`, `users` | what has finished, and who must wait for whom |
+//! | `free_set`, `spans` | finding, splitting and merging free memory |
 //! | `segments` | memory from plain allocations |
-//! | `ledger` | the limit, and undoing calls |
-//! | `release` | giving memory back |
-//! | `inspect`, `check` | statistics, snapshots and the checker |
+//! | `homes`, `views`, `pages` | memory from virtual memory calls, and moving it |
+//! | `slack` | when to grow although memory is idle |
+//!
+//! | its methods | job |
+//! |---|---|
+//! | this file | a cache hit, a free, and giving memory back |
+//! | `miss` | everything else that a request may need, cheapest first |
+//! | `sharing` | blocks on several streams and in graphs |
+//! | `inspect` | statistics, snapshots and the checker |
 
-#[cfg(feature = "_fuzz")]
-mod check;
+mod free_set;
+mod homes;
 mod inspect;
-mod ledger;
 mod miss;
 mod pages;
-mod pool;
-mod release;
 mod segments;
 mod sharing;
 mod slack;
 mod spans;
-mod stitch;
 mod streams;
+mod supply;
+mod users;
 mod views;
 
-use ledger::Ledger;
-use pages::Homes;
-pub(super) use sharing::GraphId;
-use sharing::{Graphs, Pending};
+use std::collections::{BTreeMap, VecDeque};
+
+use free_set::GRAIN;
+use pages::Pages;
 use slack::Slack;
-use spans::{Class, SpanId, Spans};
-pub(super) use streams::StreamId;
-use streams::{Fence, Streams};
-use views::Views;
+use spans::{Class, Request, SpanId, Spans, State};
+use streams::{Epoch, Fence, Streams};
+pub(super) use streams::{GraphId, StreamId};
+use supply::Supply;
 
 use super::snapshot::History;
 use super::{Access, DeviceOptions, DeviceStats, Driver};
 use crate::Result;
 
-/// Sizes are rounded up to this, as in PyTorch. Less would break the alignment that kernels assume.
-const GRAIN: usize = 512;
 /// Requests up to this share pages with each other only. More strands free memory among them; less
 /// lets them break up the large runs.
 const SMALL_LIMIT: usize = 256 << 10;
@@ -59,60 +57,58 @@ pub struct Place {
     pub address: u64,
 }
 
-/// Each reserved byte is litter in the ledger, or lies in exactly one span that is free, pending,
-/// lent, or a block that is not stitched. Only the holder of the allocator's lock touches any of it.
+/// A dropped block, and the work that its next owner must come after.
+struct Pending {
+    span: SpanId,
+    fences: Vec<Fence>,
+}
+
+/// Each reserved byte is litter, or lies in exactly one span that is not a stitched block. Only the
+/// holder of the allocator's lock touches any of it.
 pub struct Cache<D: Driver> {
     spans: Spans,
     streams: Streams<D>,
-    /// The page size, or `None` if memory comes in segments.
-    page: Option<usize>,
-    small_limit: usize,
-    homes: Homes<D::Page>,
-    views: Views,
-    pending: Vec<Pending>,
-    pending_bytes: usize,
-    graphs: Graphs,
+    /// `None` if memory comes in segments.
+    pages: Option<Pages<D::Handle>>,
+    /// The oldest first, by the stream that came to them last. So a slow stream holds up only its own.
+    pending: Vec<VecDeque<Pending>>,
+    /// The blocks that each graph keeps, and what it does with them.
+    graphs: BTreeMap<GraphId, BTreeMap<SpanId, Access>>,
     slack: Slack,
-    ledger: Ledger<D>,
-    /// The figures that no other field keeps.
+    /// The figures that no other field keeps. `active_bytes` is only the pending ones.
     stats: DeviceStats,
-    history: History,
-    ordinal: usize,
-    /// Last, so that it outlives the events and streams.
-    driver: D,
+    /// Last, so that the driver outlives the events and streams.
+    supply: Supply<D>,
 }
 
 impl<D: Driver> Cache<D> {
     pub fn new(driver: D, options: DeviceOptions) -> Self {
-        let is_usable = |page: &usize| page.is_power_of_two() && *page > GRAIN;
-        let page = driver.page_bytes().filter(is_usable).filter(|_| !options.plain_segments);
+        let is_usable = |page: &usize| page.is_power_of_two() && *page > GRAIN && !options.plain_segments;
         Self {
             spans: Spans::default(),
             streams: Streams::new(),
-            page,
-            small_limit: page.map_or(segments::SMALL_LIMIT, |page| SMALL_LIMIT.min(page / 2)),
-            homes: Homes::new(),
-            views: Views::default(),
+            pages: driver.page_bytes().filter(is_usable).map(Pages::new),
             pending: Vec::new(),
-            pending_bytes: 0,
-            graphs: Graphs::default(),
+            graphs: BTreeMap::new(),
             slack: Slack::default(),
-            ledger: Ledger::new(&driver, options.limit_bytes),
             stats: DeviceStats::default(),
-            history: History::new(options.history_entries),
-            ordinal: options.ordinal,
-            driver,
+            supply: Supply::new(
+                driver,
+                options.limit_bytes,
+                History::new(options.history_entries, options.ordinal),
+            ),
         }
     }
 
     pub fn add_stream(&mut self, handle: D::Stream) -> StreamId {
-        let id = self.streams.add(&self.driver, handle);
+        let id = self.streams.add(&self.supply.driver, handle);
         self.spans.add_stream(id);
+        self.pending.resize_with(self.pending.len().max(id.index() + 1), VecDeque::new);
         id
     }
 
     pub fn retire_stream(&mut self, id: StreamId) -> Option<D::Stream> {
-        self.streams.retire(&self.driver, id)
+        self.streams.retire(&self.supply.driver, id)
     }
 
     /// `bytes` is not 0.
@@ -122,30 +118,27 @@ impl<D: Driver> Cache<D> {
             return Err(self.out_of_memory(stream, bytes));
         }
         let size = bytes.next_multiple_of(GRAIN);
-        let class = if size <= self.small_limit { Class::Small } else { Class::Large };
-        let request = Request { stream, class, size };
-        let span = match self.take_fit(request) {
+        let small_limit =
+            self.pages.as_ref().map_or(segments::SMALL_LIMIT, |it| SMALL_LIMIT.min(it.homes.page / 2));
+        let request =
+            Request { stream, class: if size <= small_limit { Class::Small } else { Class::Large }, size };
+        let capture = self.streams[stream].capture;
+        let span = match if capture.is_none() { self.take_fit(request) } else { None } {
             Some(id) => id,
             None => self.miss(request, bytes)?,
         };
-        self.spans[span].requested = bytes;
-        let stats = &mut self.stats;
-        stats.allocations += 1;
-        stats.requested_bytes += bytes;
-        stats.allocated_bytes += size;
-        stats.peak_requested_bytes = stats.peak_requested_bytes.max(stats.requested_bytes);
-        stats.peak_allocated_bytes = stats.peak_allocated_bytes.max(stats.allocated_bytes);
-        if let Some(graph) = self.streams[stream].capture {
+        self.count_allocation(span, bytes);
+        if let Some(graph) = capture {
             self.keep(graph, span, Access::Write);
+            self.spans[span].share().private_to = capture;
         }
-        self.note_block("alloc", span);
         Ok(Place { span, address: self.spans[span].address })
     }
 
     /// One holder of a block lets go.
     #[inline]
     pub fn free(&mut self, id: SpanId) {
-        if self.spans[id].sharing.is_some() {
+        if self.spans[id].users.is_some() {
             return self.free_shared(id);
         }
         self.count_free(id);
@@ -154,8 +147,25 @@ impl<D: Driver> Cache<D> {
 
     #[inline]
     fn take_fit(&mut self, request: Request) -> Option<SpanId> {
-        let id = self.spans.best_fit(request.stream, request.class, request.size)?;
+        let id = self.spans.free(request.stream, request.class).best_fit(request.size)?;
         (!self.would_pin(id, request)).then(|| self.spans.carve_low(id, request.size))
+    }
+
+    #[inline]
+    fn would_pin(&self, id: SpanId, request: Request) -> bool {
+        self.pages.is_none() && segments::would_pin(self.spans[id].size, request)
+    }
+
+    #[inline]
+    fn count_allocation(&mut self, id: SpanId, requested: usize) {
+        self.spans[id].requested = requested;
+        let stats = &mut self.stats;
+        stats.allocations += 1;
+        stats.requested_bytes += requested;
+        stats.allocated_bytes += self.spans[id].size;
+        stats.peak_requested_bytes = stats.peak_requested_bytes.max(stats.requested_bytes);
+        stats.peak_allocated_bytes = stats.peak_allocated_bytes.max(stats.allocated_bytes);
+        self.note_block("alloc", id);
     }
 
     #[inline]
@@ -166,22 +176,114 @@ impl<D: Driver> Cache<D> {
         self.note_block("free_requested", id);
     }
 
-    /// Puts a block's memory in the pools of `fence.stream`. The fence covers all work on it.
+    /// Gives a block's memory to `fence.stream`. The fence covers all work on it.
     #[inline]
     fn recycle(&mut self, id: SpanId, fence: Fence) {
         self.note_block("free_completed", id);
         if self.spans[id].is_stitched {
-            self.unstitch(id, fence);
-        } else {
-            self.spans.release(id, fence);
+            return self.unstitch(id, fence);
         }
+        let id = self.spans.release(id, fence);
+        if self.streams.are_several() {
+            self.absorb_finished(id);
+        }
+    }
+
+    #[cold]
+    fn unstitch(&mut self, id: SpanId, fence: Fence) {
+        let pages = self.pages.as_mut().expect("only pages are stitched");
+        let loan = pages.loans.remove(&id).expect("a stitched block has a loan");
+        pages.views.leave(loan.view, fence);
+        for piece in loan.pieces {
+            self.spans.release(piece, fence);
+        }
+        self.spans.remove(id);
+    }
+
+    /// Merges a free span with the neighbours that other streams have finished with.
+    #[inline]
+    fn absorb_finished(&mut self, id: SpanId) {
+        let span = &self.spans[id];
+        let (stream, class) = (span.stream, span.class);
+        for other in [span.above, span.below].into_iter().flatten() {
+            let span = &self.spans[other];
+            if span.state == State::Free && span.class == class && self.streams.has_finished(span.fence()) {
+                self.spans.transfer(other, Fence { stream, epoch: Epoch::IDLE }, class);
+            }
+        }
+    }
+
+    /// Gives a pending block to `stream`, which comes after all its fences.
+    fn adopt_pending(&mut self, Pending { span, fences }: Pending, stream: StreamId) {
+        self.spans[span].state = State::Taken;
+        self.stats.active_bytes -= self.spans[span].size;
+        self.recycle(span, self.streams.translate(&fences, stream));
+    }
+
+    pub fn set_limit(&mut self, limit_bytes: Option<usize>) -> Result<()> {
+        if limit_bytes.is_some_and(|limit| self.supply.reserved_bytes > limit) {
+            self.empty()?;
+        }
+        self.supply.limit_bytes = limit_bytes;
+        Ok(())
+    }
+
+    /// Waits for the work on all cached memory, and gives back what holds no block. The memory of a stream
+    /// that someone else is capturing stays.
+    pub fn empty(&mut self) -> Result<()> {
+        let free = self.spans.ids().map(|id| &self.spans[id]).filter(|span| span.state == State::Free);
+        let mut fences: Vec<_> = free.map(|span| span.fence()).collect();
+        fences.extend(self.pending.iter().flatten().flat_map(|pending| &pending.fences));
+        fences.extend(self.pages.iter().flat_map(|pages| pages.views.fences()));
+        // The latest of each stream comes first, and settles the others.
+        fences.sort_unstable();
+        fences.dedup();
+        fences.iter().rev().try_for_each(|&fence| self.streams.wait(&self.supply.driver, fence).map(drop))?;
+
+        for queue in 0..self.pending.len() {
+            for pending in std::mem::take(&mut self.pending[queue]) {
+                if pending.fences.iter().all(|&fence| self.streams.has_finished(fence)) {
+                    let stream = self.spans[pending.span].stream;
+                    self.adopt_pending(pending, stream);
+                } else {
+                    self.pending[queue].push_back(pending);
+                }
+            }
+        }
+        for mut id in self.idle_spans() {
+            while self.is_idle(id)
+                && let Some(above) = self.spans[id].above.filter(|&above| self.is_idle(above))
+            {
+                id = self.spans.transfer(above, self.spans[id].fence(), self.spans[id].class);
+            }
+        }
+        let idle = self.idle_spans();
+        match &mut self.pages {
+            Some(Pages { homes, views, .. }) => {
+                let litter = homes.discard(&mut self.spans, &mut self.supply, &idle);
+                views.discard(&mut self.supply, &self.streams, homes);
+                self.supply.litter.extend(litter);
+            }
+            None => segments::discard(&mut self.spans, &mut self.supply, &idle),
+        }
+        self.slack = Slack::default();
+        self.supply.sweep()
+    }
+
+    /// Whether a span is free, with no work left on it.
+    fn is_idle(&self, id: SpanId) -> bool {
+        self.spans[id].state == State::Free && self.streams.has_finished(self.spans[id].fence())
+    }
+
+    fn idle_spans(&self) -> Vec<SpanId> {
+        self.spans.ids().filter(|&id| self.is_idle(id)).collect()
     }
 }
 
-/// A request, rounded up to the grain.
-#[derive(Clone, Copy)]
-struct Request {
-    stream: StreamId,
-    class: Class,
-    size: usize,
+impl<D: Driver> Drop for Cache<D> {
+    fn drop(&mut self) {
+        // Nobody is left to hear of an error. After a second one the memory stays with the driver,
+        // which is better than unmapping it under work that may still run.
+        let _ = self.empty().or_else(|_| self.empty());
+    }
 }

@@ -1,170 +1,172 @@
-//! Memory from virtual memory calls. Every page has a home: the address where it was first mapped,
-//! and where spans describe it for as long as it lives. Homes grow at one frontier for each
-//! class, so that a new page for small blocks does not cut off the free end of the large ones.
+//! Moving memory: serving a large request from scattered free spans, through a [view](super::views).
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::ledger::Litter;
-use super::miss::unless_exhausted;
-use super::spans::{Class, SpanId, State};
-use super::{Cache, Request};
-use crate::Result;
-use crate::device::Driver;
+use super::homes::Homes;
+use super::spans::{Class, Request, SpanId, Spans, State};
+use super::supply::len;
+use super::views::{Mapping, ViewId, Views};
 
-/// Addresses for homes are reserved this many pages at a time: 64 GiB with 2 MiB pages. Free spans
-/// cannot merge across reservations, and addresses are plentiful.
-const HOME_PAGES: usize = 1 << 15;
+/// A search looks at this many of the largest free spans, and at more only while it needs and gets whole handles.
+const SPANS: usize = 16;
+/// It tries this many of the latest views.
+const VIEWS: usize = 16;
 
-pub struct Homes<P> {
-    /// By home address.
-    pub pages: BTreeMap<u64, P>,
-    regions: [Region; Class::ALL.len()],
+/// Bytes of a free span, by home address.
+type Piece = (SpanId, Range<u64>);
+
+/// How a request stands with its stream's memory.
+pub enum Found {
+    Block(SpanId),
+    /// It can be served once the handles with these homes are mapped side by side.
+    Movable(Vec<u64>),
+    /// It cannot be without this many bytes more.
+    Lacking(usize),
 }
 
-/// Where one class's new pages go. Idle pages serve either class, wherever their homes are.
-#[derive(Default)]
-struct Region {
-    reservations: Vec<Range<u64>>,
-    /// The [`State::Frontier`] span, and where the unmapped addresses above it end.
-    frontier: Option<(SpanId, u64)>,
+/// Free bytes in a row in a view.
+struct Run {
+    view: ViewId,
+    address: u64,
+    pieces: Vec<Piece>,
 }
 
-impl<P> Homes<P> {
-    pub fn new() -> Self {
-        Self { pages: BTreeMap::new(), regions: Default::default() }
-    }
-
-    /// The longest run of reserved addresses with no page.
-    fn widest_gap(&self, class: Class, page: usize) -> Option<Range<u64>> {
-        let gaps = self.regions[class as usize].reservations.iter().flat_map(|reservation| {
-            let mut start = reservation.start;
-            let ends = self.pages.range(reservation.clone()).map(|(&home, _)| home).chain([reservation.end]);
-            ends.map(move |end| std::mem::replace(&mut start, end + page as u64)..end)
-        });
-        gaps.max_by_key(|gap| gap.end - gap.start)
-    }
+/// What a stitched block is made of.
+pub struct Loan {
+    pub view: ViewId,
+    pub pieces: Vec<SpanId>,
 }
 
-impl<D: Driver> Cache<D> {
-    /// The new memory that would serve a request in place, with the free span at the frontier.
-    pub(super) fn shortfall(&self, request: Request, page: usize) -> usize {
-        let frontier = self.homes.regions[request.class as usize].frontier;
-        let last = frontier.and_then(|(frontier, _)| self.spans[frontier].below);
-        let free = last.map(|id| &self.spans[id]).filter(|span| {
-            (span.state, span.stream, span.class) == (State::Free, request.stream, request.class)
-        });
-        request.size.saturating_sub(free.map_or(0, |span| span.size)).next_multiple_of(page)
+pub struct Pages<H> {
+    pub homes: Homes<H>,
+    pub views: Views,
+    /// By stitched block.
+    pub loans: BTreeMap<SpanId, Loan>,
+}
+
+impl<H: Copy> Pages<H> {
+    pub fn new(page: usize) -> Self {
+        Self { homes: Homes::new(page), views: Views::default(), loans: BTreeMap::new() }
     }
 
-    /// Puts `bytes` of new pages in the request's pool.
-    pub(super) fn add_pages(&mut self, request: Request, bytes: usize, page: usize) -> Result<()> {
-        let Request { stream, class, .. } = request;
-        let pages = self.ledger.create_pages(&self.driver, bytes / page, page)?;
-        let mapped = self.frontier_for(request, bytes, page).and_then(|frontier| {
-            self.ledger.map(&self.driver, self.spans[frontier].address, &pages, page).map(|()| frontier)
-        });
-        let frontier = mapped.or_else(|error| self.ledger.undo_pages(&self.driver, &pages, page, error))?;
-
-        let start = self.spans[frontier].address;
-        self.homes.pages.extend((start..).step_by(page).zip(pages));
-        self.history.note("segment_map", start, bytes, stream.index());
-        let id = self.spans.add(start, bytes, stream, class);
-        self.spans.link(self.spans[frontier].below, Some(id));
-        self.spans.link(Some(id), Some(frontier));
-        self.spans[frontier].address += bytes as u64;
-        self.spans.release(id, self.spans[id].fence());
-        Ok(())
-    }
-
-    /// The frontier, moved to a gap or a new reservation if it has no room for `bytes`.
-    fn frontier_for(&mut self, request: Request, bytes: usize, page: usize) -> Result<SpanId> {
-        let Request { stream, class, .. } = request;
-        let has_room = |room: &Range<u64>| room.end - room.start >= bytes as u64;
-        if let Some((id, end)) = self.homes.regions[class as usize].frontier
-            && has_room(&(self.spans[id].address..end))
-        {
-            return Ok(id);
+    /// Serves a request from a view that exists. The choice of pieces depends on the free spans alone, so a
+    /// repeating step finds the views that it made before.
+    pub fn stitch(&mut self, spans: &mut Spans, request: Request) -> Found {
+        let (pieces, mut free) = self.choose(spans, request);
+        let lacking = request.size - pieces.iter().map(|(_, piece)| len(piece)).sum::<usize>();
+        if lacking > 0 {
+            return Found::Lacking(lacking);
         }
-        let room = match self.homes.widest_gap(class, page).filter(has_room) {
-            Some(gap) => gap,
+        let homes: Vec<_> = pieces.iter().flat_map(|(_, piece)| self.homes.under(piece.clone())).collect();
+        let run = match self.views.find(&homes) {
+            Some(view) => Some(Run { view, address: view + (pieces[0].1.start - homes[0]), pieces }),
             None => {
-                let reservation = self.reserve_addresses(bytes, HOME_PAGES.saturating_mul(page))?;
-                self.homes.regions[class as usize].reservations.push(reservation.clone());
-                reservation
+                free.sort_unstable_by_key(|(_, span)| span.start);
+                let mut latest = self.views.latest().take(VIEWS);
+                latest.find_map(|(view, mappings)| find_run(view, mappings, &free, request.size))
             }
         };
-        let id = self.spans.add(room.start, 0, stream, class);
-        self.spans[id].state = State::Frontier;
-        if let Some((old, _)) = self.homes.regions[class as usize].frontier.replace((id, room.end)) {
-            self.spans.remove(old);
-        }
-        Ok(id)
+        run.map_or(Found::Movable(homes), |run| Found::Block(self.lend(spans, run, request)))
     }
 
-    /// Reserves `wanted` bytes of addresses if the driver has them, and at least `needed`.
-    pub(super) fn reserve_addresses(&self, needed: usize, wanted: usize) -> Result<Range<u64>> {
-        let reserve = |bytes| self.driver.reserve_addresses(bytes).map(|start| start..start + bytes as u64);
-        unless_exhausted(reserve(wanted.max(needed)))?.map_or_else(|| reserve(needed), Ok)
-    }
-
-    /// Serves a small request from a page that it takes out of the stream's large pool.
-    pub(super) fn take_small_page(&mut self, request: Request, page: usize) -> Option<SpanId> {
-        let mut spans = self.spans.fits(request.stream, Class::Large, page);
-        let id = spans.find(|&id| !self.spans.pages_in(id, page).is_empty())?;
-        drop(spans);
-        let id = self.spans.carve(id, self.spans.pages_in(id, page).start, page);
-        self.spans[id].class = Class::Small;
-        let id = self.spans.release(id, self.spans[id].fence());
-        Some(self.spans.carve_low(id, request.size))
-    }
-
-    /// Returns the stream's wholly free small pages to its large pool, and says whether it had any.
-    pub(super) fn reclaim_small_pages(&mut self, request: Request) -> bool {
-        let Some(page) = self.page else { return false };
-        let mut reclaimed = false;
-        for id in self.spans.fits(request.stream, Class::Small, page).collect::<Vec<_>>() {
-            if let Some(id) = self.take_pages_in(id, page) {
-                self.spans[id].class = Class::Large;
-                self.spans.release(id, self.spans[id].fence());
-                reclaimed = true;
+    /// Up to a request's worth of free memory that could make one run, and the spans that it was chosen from.
+    ///
+    /// Only the ends of a run can be parts of handles: it takes the longest free end of one, then whole
+    /// handles, and last the longest free start of one. A capture's own memory goes first.
+    fn choose(&self, spans: &Spans, Request { stream, size, .. }: Request) -> (Vec<Piece>, Vec<Piece>) {
+        let (mut head, mut tail, mut pieces, mut free) = (None, None, Vec::new(), Vec::new());
+        let keep_longer = |best: &mut Option<Piece>, id, part: Range<u64>| {
+            if len(&part) > best.as_ref().map_or(0, |(_, best)| len(best)) {
+                *best = Some((id, part));
+            }
+        };
+        let mut found = 0;
+        for set in [spans.scratch(stream, Class::Large), spans.free(stream, Class::Large)] {
+            let mut patience = if found < size { SPANS } else { 0 };
+            let mut largest = set.largest(self.homes.page / 4);
+            while patience > 0
+                && let Some(id) = largest.next()
+            {
+                let span = spans[id].address..spans[id].end();
+                let whole = self.homes.whole_handles(span.clone());
+                if whole.start <= whole.end {
+                    keep_longer(&mut head, id, span.start..whole.start);
+                    keep_longer(&mut tail, id, whole.end..span.end);
+                }
+                if whole.is_empty() || found >= size {
+                    patience -= 1;
+                } else {
+                    found += len(&whole);
+                    pieces.push((id, whole));
+                }
+                free.push((id, span));
             }
         }
-        reclaimed
+        // No view may have a handle twice, or a later run in it could have the same bytes twice.
+        let home_of = |piece: &Piece| self.homes.under(piece.1.clone()).next();
+        tail.take_if(|tail| head.as_ref().and_then(home_of) == home_of(tail));
+        // The tail spares a whole handle from being cut, if it can.
+        let mut left = size.saturating_sub(head.iter().chain(&tail).map(|(_, piece)| len(piece)).sum());
+        pieces.retain_mut(|(_, piece): &mut Piece| {
+            let Some(last) = left.min(len(piece)).checked_sub(1) else { return false };
+            piece.end = self.homes.around(piece.start + last as u64).end;
+            left = left.saturating_sub(len(piece));
+            true
+        });
+        left = size;
+        let cut = |(id, piece): Piece| {
+            let bytes = left.min(len(&piece));
+            left -= bytes;
+            (bytes > 0).then_some((id, piece.start..piece.start + bytes as u64))
+        };
+        (head.into_iter().chain(pieces).chain(tail).map_while(cut).collect(), free)
     }
 
-    fn take_pages_in(&mut self, id: SpanId, page: usize) -> Option<SpanId> {
-        let Range { start, end } = self.spans.pages_in(id, page);
-        (start < end).then(|| self.spans.carve(id, start, (end - start) as usize))
+    fn lend(
+        &mut self,
+        spans: &mut Spans,
+        Run { view, address, mut pieces }: Run,
+        request: Request,
+    ) -> SpanId {
+        // From the top down, because the lower rest of a carved span keeps its id.
+        pieces.sort_unstable_by_key(|(_, piece)| std::cmp::Reverse(piece.start));
+        let lend = |(span, piece): Piece| {
+            let id = spans.carve(span, piece.start, len(&piece));
+            spans[id].state = State::Lent;
+            id
+        };
+        let pieces = pieces.into_iter().map(lend).collect();
+        let id = spans.add(address, request.size, request.stream, request.class);
+        spans[id].is_stitched = true;
+        self.views.enter(view);
+        self.loans.insert(id, Loan { view, pieces });
+        id
     }
+}
 
-    /// Discards the pages that are wholly free, with their mappings in views, and the addresses that
-    /// this leaves empty. No work may be left on free spans.
-    pub(super) fn discard_pages(&mut self, page: usize) {
-        let free: Vec<_> = self.spans.ids().filter(|&id| self.spans[id].state == State::Free).collect();
-        let mut idle = Vec::new();
-        for id in free {
-            let Some(id) = self.take_pages_in(id, page) else { continue };
-            let span = &self.spans[id];
-            self.history.note("segment_unmap", span.address, span.size, span.stream.index());
-            let homes = (span.address..span.end()).step_by(page);
-            idle.extend(homes.filter_map(|home| self.homes.pages.remove_entry(&home)));
-            self.spans.remove(id);
-        }
-        self.views.discard_unused(&mut self.ledger, page, |home| self.homes.pages.contains_key(&home));
-        for (address, handle) in idle {
-            self.ledger.discard(Litter::Mapping { address });
-            self.ledger.discard(Litter::Page { page: handle, bytes: page });
-        }
-        let Homes { pages, regions } = &mut self.homes;
-        for Region { reservations, frontier } in regions {
-            if let Some((id, _)) = frontier.take_if(|(id, _)| self.spans[*id].below.is_none()) {
-                self.spans.remove(id);
+/// The first `size` bytes in a row in a view that lie in the `free` spans, which are sorted.
+fn find_run(view: ViewId, mappings: &[Mapping], free: &[Piece], size: usize) -> Option<Run> {
+    let (mut run, mut pieces) = (0..0, Vec::<Piece>::new());
+    for Mapping { home, addresses } in mappings {
+        let handle = *home..home + len(addresses) as u64;
+        let first = free.partition_point(|(_, span)| span.end <= handle.start);
+        for (id, span) in free[first..].iter().take_while(|(_, span)| span.start < handle.end) {
+            let start = span.start.max(handle.start);
+            if addresses.start + (start - home) != run.end {
+                run = addresses.start + (start - home)..addresses.start + (start - home);
+                pieces.clear();
             }
-            let is_empty = |addresses: &mut Range<u64>| pages.range(addresses.clone()).next().is_none();
-            for Range { start, end } in reservations.extract_if(.., is_empty) {
-                self.ledger.discard(Litter::Addresses { address: start, bytes: (end - start) as usize });
+            let end = span.end.min(handle.end).min(start + (size - len(&run)) as u64);
+            run.end += end - start;
+            match pieces.last_mut() {
+                Some((last, piece)) if last == id && piece.end == start => piece.end = end,
+                _ => pieces.push((*id, start..end)),
+            }
+            if len(&run) == size {
+                return Some(Run { view, address: run.start, pieces });
             }
         }
     }
+    None
 }

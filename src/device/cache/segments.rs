@@ -3,10 +3,8 @@
 //! A segment goes back only when all of it is free. So a block is never cut from a span many times
 //! its size, where it could pin a huge segment.
 
-use super::ledger::Litter;
-use super::miss::unless_exhausted;
-use super::spans::{Class, SpanId, State};
-use super::{Cache, Request};
+use super::spans::{Class, Request, SpanId, Spans};
+use super::supply::{Litter, Supply, unless_exhausted};
 use crate::Result;
 use crate::device::Driver;
 
@@ -27,36 +25,34 @@ pub fn size_for(request: Request) -> usize {
     }
 }
 
-impl<D: Driver> Cache<D> {
-    /// Whether a request should keep out of a free span that it fits.
-    #[inline]
-    pub(super) fn would_pin(&self, id: SpanId, request: Request) -> bool {
-        self.page.is_none() && request.class == Class::Large && self.spans[id].size / MAX_SPLIT > request.size
-    }
+/// Whether a request should keep out of a free span of this size.
+#[inline]
+pub fn would_pin(span_size: usize, request: Request) -> bool {
+    request.class == Class::Large && span_size / MAX_SPLIT > request.size
+}
 
-    /// Serves a request from a new segment: of the usual size, or else of just the request's.
-    pub(super) fn add_segment(&mut self, request: Request) -> Result<SpanId> {
-        let usual = size_for(request);
-        let (address, size) = match unless_exhausted(self.ledger.allocate_segment(&self.driver, usual))? {
-            Some(address) => (address, usual),
-            None => (self.ledger.allocate_segment(&self.driver, request.size)?, request.size),
-        };
-        self.history.note("segment_alloc", address, size, request.stream.index());
-        let id = self.spans.add(address, size, request.stream, request.class);
-        let id = self.spans.release(id, self.spans[id].fence());
-        Ok(self.spans.carve_low(id, request.size))
-    }
+/// Gives the request's stream a new segment: of the usual size, or else of just the request's.
+pub fn add<D: Driver>(spans: &mut Spans, supply: &mut Supply<D>, request: Request) -> Result<()> {
+    let usual = size_for(request);
+    let (address, size) = match unless_exhausted(supply.allocate_segment(usual))? {
+        Some(address) => (address, usual),
+        None => (supply.allocate_segment(request.size)?, request.size),
+    };
+    supply.history.note_segment("segment_alloc", address, size);
+    let id = spans.add(address, size, request.stream, request.class);
+    spans.release(id, spans[id].fence());
+    Ok(())
+}
 
-    /// Discards the segments that are wholly free. No work may be left on free spans.
-    pub(super) fn discard_segments(&mut self) {
-        for id in self.spans.ids().collect::<Vec<_>>() {
-            let span = &self.spans[id];
-            if span.state == State::Free && span.below.is_none() && span.above.is_none() {
-                self.history.note("segment_free", span.address, span.size, span.stream.index());
-                self.ledger.discard(Litter::Segment { address: span.address, bytes: span.size });
-                self.spans.take(id);
-                self.spans.remove(id);
-            }
+/// Discards those of the `idle` spans that are whole segments.
+pub fn discard<D: Driver>(spans: &mut Spans, supply: &mut Supply<D>, idle: &[SpanId]) {
+    for &id in idle {
+        let span = &spans[id];
+        if span.below.is_none() && span.above.is_none() {
+            supply.history.note_segment("segment_free", span.address, span.size);
+            supply.litter.push_back(Litter::Segment(span.address..span.end()));
+            spans.take(id);
+            spans.remove(id);
         }
     }
 }

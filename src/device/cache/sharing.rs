@@ -1,76 +1,15 @@
 //! Blocks that are used on several streams, or kept by graphs.
 
-use std::collections::BTreeMap;
-
-use super::Cache;
-use super::spans::{Span, SpanId, State};
-use super::streams::{Fence, StreamId};
+use super::spans::{Class, SpanId, State};
+use super::streams::{GraphId, StreamId};
+use super::{Cache, Pending};
 use crate::device::{Access, Driver};
 use crate::{Error, Result};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct GraphId(u64);
-
-/// The blocks that each graph keeps, and what it does with them.
-#[derive(Default)]
-pub struct Graphs {
-    blocks: BTreeMap<GraphId, BTreeMap<SpanId, Access>>,
-    made: u64,
-}
-
-/// Who uses a block besides the stream that allocated it.
-pub struct Sharing {
-    /// The [`Block`](crate::device::Block), until it is dropped, and each graph.
-    holders: usize,
-    /// The stream of the last write. Allocation counts as one: it comes after all earlier owners.
-    writer: StreamId,
-    /// The streams that have waited for that write, and may have read since.
-    readers: Vec<StreamId>,
-    /// Every stream that has used the block.
-    users: Vec<StreamId>,
-}
-
-impl Span {
-    fn share(&mut self) -> &mut Sharing {
-        let writer = self.stream;
-        let new = || Sharing { holders: 1, writer, readers: Vec::new(), users: vec![writer] };
-        self.sharing.get_or_insert_with(|| Box::new(new()))
-    }
-}
-
-impl Sharing {
-    /// The other streams whose work so far must come before this access.
-    fn conflicts(&self, stream: StreamId, access: Access) -> impl Iterator<Item = StreamId> {
-        let (writer, readers) = match access {
-            Access::Read => (Some(self.writer).filter(|_| !self.readers.contains(&stream)), &[][..]),
-            Access::Write => (Some(self.writer), &self.readers[..]),
-        };
-        writer.into_iter().chain(readers.iter().copied()).filter(move |&other| other != stream)
-    }
-
-    fn note(&mut self, stream: StreamId, access: Access) {
-        if access == Access::Write {
-            self.writer = stream;
-            self.readers.clear();
-        } else if stream != self.writer && !self.readers.contains(&stream) {
-            self.readers.push(stream);
-        }
-        if !self.users.contains(&stream) {
-            self.users.push(stream);
-        }
-    }
-}
-
-/// A dropped block, and the work that its next owner must come after.
-pub struct Pending {
-    pub span: SpanId,
-    pub fences: Vec<Fence>,
-}
 
 impl<D: Driver> Cache<D> {
     #[inline]
     pub fn record_use(&mut self, id: SpanId, stream: StreamId, access: Access) -> Result<()> {
-        let is_private = self.spans[id].stream == stream && self.spans[id].sharing.is_none();
+        let is_private = self.spans[id].stream == stream && self.spans[id].users.is_none();
         if is_private && self.streams[stream].capture.is_none() {
             return Ok(());
         }
@@ -78,81 +17,125 @@ impl<D: Driver> Cache<D> {
     }
 
     pub fn record_launch(&mut self, graph: GraphId, stream: StreamId) -> Result<()> {
-        let blocks = self.graphs.blocks.get(&graph).into_iter().flatten();
-        let uses: Vec<_> = blocks.map(|(&id, &access)| (id, access)).collect();
+        let uses: Vec<_> = self.graphs[&graph].iter().map(|(&id, &access)| (id, access)).collect();
         self.record_uses(&uses, stream)
     }
 
     fn record_uses(&mut self, uses: &[(SpanId, Access)], stream: StreamId) -> Result<()> {
         if let Some(graph) = self.streams[stream].capture {
             uses.iter().for_each(|&(id, access)| self.keep(graph, id, access));
-            return Ok(());
+        } else {
+            let mut earlier = Vec::new();
+            for &(id, access) in uses {
+                earlier.extend(self.spans[id].share().conflicts(stream, access));
+            }
+            earlier.sort_unstable();
+            earlier.dedup();
+            for other in earlier {
+                // Work is announced before it is queued, so only an event from now is sure to cover it.
+                if !self.streams.order(&self.supply.driver, stream, self.streams.now(other))? {
+                    let cause = "the memory was last used on a stream that someone else is capturing";
+                    return Err(Error::InvalidArgument(cause.into()));
+                }
+            }
+            uses.iter().for_each(|&(id, access)| self.spans[id].share().note(stream, access));
         }
-        let mut earlier = Vec::new();
-        for &(id, access) in uses {
-            earlier.extend(self.spans[id].share().conflicts(stream, access));
+        for &(id, _) in uses {
+            if self.spans[id].stream != stream {
+                self.spans[id].share().private_to = None;
+            }
         }
-        earlier.sort_unstable();
-        earlier.dedup();
-        for other in earlier {
-            // Work is announced before it is queued, so only an event from now is sure to cover it.
-            self.streams.order(&self.driver, stream, self.streams.now(other))?;
-        }
-        uses.iter().for_each(|&(id, access)| self.spans[id].share().note(stream, access));
         Ok(())
     }
 
     /// For a block that has not been dropped.
-    #[cfg(feature = "cuda")]
     pub fn is_kept_by_graph(&self, id: SpanId) -> bool {
-        self.spans[id].sharing.as_ref().is_some_and(|sharing| sharing.holders > 1)
+        self.spans[id].users.as_ref().is_some_and(|users| users.holders > 1)
     }
 
     pub fn add_graph(&mut self) -> GraphId {
-        self.graphs.made += 1;
-        GraphId(self.graphs.made)
+        let graph = GraphId(self.graphs.last_key_value().map_or(0, |(last, _)| last.0 + 1));
+        self.graphs.insert(graph, Default::default());
+        graph
     }
 
     pub fn begin_capture(&mut self, graph: GraphId, stream: StreamId) -> Result<()> {
-        if self.streams[stream].capture.is_some() {
-            return Err(Error::InvalidArgument("the stream is being captured already".into()));
-        }
-        self.streams.begin_capture(&self.driver, stream, graph)
+        self.streams.begin_capture(&self.supply.driver, stream, graph)
     }
 
+    /// What the capture has freed becomes blocks that only the graph holds.
     pub fn end_capture(&mut self, graph: GraphId) {
-        self.streams.end_capture(graph);
+        for stream in self.streams.ids() {
+            if self.streams[stream].capture != Some(graph) {
+                continue;
+            }
+            for class in Class::ALL {
+                while let Some(id) = self.spans.scratch(stream, class).best_fit(0) {
+                    self.spans.take(id);
+                    self.leave_to_graph(graph, id);
+                }
+            }
+            self.streams.end_capture(stream);
+        }
     }
 
     pub fn drop_graph(&mut self, graph: GraphId) {
         self.end_capture(graph);
-        for id in self.graphs.blocks.remove(&graph).unwrap_or_default().into_keys() {
-            self.free(id);
+        for id in self.graphs.remove(&graph).unwrap_or_default().into_keys() {
+            self.spans[id].share().private_to.take_if(|private_to| *private_to == graph);
+            self.free_shared(id);
         }
     }
 
-    #[cold]
     pub(super) fn keep(&mut self, graph: GraphId, id: SpanId, access: Access) {
-        let kept = self.graphs.blocks.entry(graph).or_default().entry(id).or_insert_with(|| {
+        let kept = self.graphs.entry(graph).or_default().entry(id).or_insert_with(|| {
             self.spans[id].share().holders += 1;
             access
         });
         *kept = access.max(*kept);
     }
 
+    fn leave_to_graph(&mut self, graph: GraphId, id: SpanId) {
+        self.count_allocation(id, self.spans[id].size);
+        self.spans[id].share();
+        self.graphs.entry(graph).or_default().insert(id, Access::Write);
+    }
+
     /// One holder of a shared block lets go. After the last, the block waits for its streams.
     #[cold]
     pub(super) fn free_shared(&mut self, id: SpanId) {
-        self.spans[id].share().holders -= 1;
-        let Some(sharing) = self.spans[id].sharing.take_if(|it| it.holders == 0) else { return };
-        self.count_free(id);
-        let fences: Vec<_> = sharing.users.iter().map(|&user| self.streams.now(user)).collect();
-        if let [only] = fences[..] {
-            self.recycle(id, only);
-        } else {
-            self.spans[id].state = State::Pending;
-            self.pending_bytes += self.spans[id].size;
-            self.pending.push(Pending { span: id, fences });
+        let capture = self.streams[self.spans[id].stream].capture;
+        if let Some(graph) = capture.filter(|_| self.spans[id].share().private_to == capture) {
+            return self.free_in_capture(graph, id);
         }
+        self.spans[id].share().holders -= 1;
+        let Some(users) = self.spans[id].users.take_if(|it| it.holders == 0) else { return };
+        self.count_free(id);
+        if let [only] = users.streams[..] {
+            return self.recycle(id, self.streams.now(only));
+        }
+        self.spans[id].state = State::Pending;
+        self.stats.active_bytes += self.spans[id].size;
+        let fences = users.streams.iter().map(|&user| self.streams.now(user)).collect();
+        self.pending[users.streams[users.streams.len() - 1].index()].push_back(Pending { span: id, fences });
+    }
+
+    /// Later work of the same branch comes after this block's in every launch, so it may have the memory.
+    fn free_in_capture(&mut self, graph: GraphId, id: SpanId) {
+        self.graphs.entry(graph).or_default().remove(&id);
+        self.spans[id].users = None;
+        self.count_free(id);
+        self.note_block("free_completed", id);
+        let fence = self.streams.now(self.spans[id].stream);
+        let Some(loan) = self.pages.as_mut().and_then(|pages| pages.loans.get_mut(&id)) else {
+            self.spans.release_as(id, fence, State::Scratch);
+            return;
+        };
+        for piece in loan.pieces.drain(..) {
+            self.spans.release_as(piece, fence, State::Scratch);
+        }
+        // The graph names the view's addresses. An empty block keeps them mapped.
+        self.spans[id].size = 0;
+        self.leave_to_graph(graph, id);
     }
 }

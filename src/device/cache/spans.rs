@@ -1,14 +1,12 @@
 //! Reserved memory, cut into spans that are split on allocation and merged on free.
 
 use std::num::NonZeroU32;
-use std::ops::{Index, IndexMut, Range};
+use std::ops::{Index, IndexMut};
 
-use super::pool::{Key, Pool};
-use super::sharing::Sharing;
+pub use super::free_set::SpanId;
+use super::free_set::{FreeSet, Key};
 use super::streams::{Epoch, Fence, StreamId};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct SpanId(NonZeroU32);
+use super::users::Users;
 
 impl SpanId {
     #[inline]
@@ -28,11 +26,21 @@ impl Class {
     pub const ALL: [Self; 2] = [Self::Small, Self::Large];
 }
 
+/// A request, rounded up to the grain.
+#[derive(Clone, Copy)]
+pub struct Request {
+    pub stream: StreamId,
+    pub class: Class,
+    pub size: usize,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
-    /// In the pool of its stream and class.
+    /// In the set of its stream and class.
     Free,
-    /// Out of the pools: a block, or about to be one.
+    /// Freed by the capture that its stream is in, and free for that capture alone.
+    Scratch,
+    /// Out of the sets: a block, or about to be one.
     Taken,
     /// Dropped after use on several streams, and not yet ordered after them all.
     Pending,
@@ -63,7 +71,7 @@ pub struct Span {
     /// For a block, whether it lies in a view and is made of [`State::Lent`] spans.
     pub is_stitched: bool,
     /// For a block that has left its stream or entered a graph.
-    pub sharing: Option<Box<Sharing>>,
+    pub users: Option<Box<Users>>,
 }
 
 impl Span {
@@ -76,9 +84,13 @@ impl Span {
         Fence { stream: self.stream, epoch: self.epoch }
     }
 
+    pub fn share(&mut self) -> &mut Users {
+        self.users.get_or_insert_with(|| Box::new(Users::new(self.stream)))
+    }
+
     #[inline]
-    fn pool(&self) -> usize {
-        pool_index(self.stream, self.class)
+    fn set(&self) -> usize {
+        set_index(self.stream, self.class, self.state)
     }
 
     #[inline]
@@ -87,23 +99,25 @@ impl Span {
     }
 }
 
+const SETS_PER_STREAM: usize = 4;
+
 #[inline]
-fn pool_index(stream: StreamId, class: Class) -> usize {
-    stream.index() * Class::ALL.len() + class as usize
+fn set_index(stream: StreamId, class: Class, state: State) -> usize {
+    stream.index() * SETS_PER_STREAM + 2 * usize::from(state == State::Scratch) + class as usize
 }
 
-/// Every span, and the pools of the free ones. Free neighbours never share a pool.
+/// Every span, and the sets of the free ones. Neighbours never share a set.
 #[derive(Default)]
 pub struct Spans {
     table: Vec<Span>,
     vacant: Vec<SpanId>,
-    pools: Vec<Pool>,
+    sets: Vec<FreeSet>,
 }
 
 impl Spans {
     pub fn add_stream(&mut self, stream: StreamId) {
-        let pools = self.pools.len().max((stream.index() + 1) * Class::ALL.len());
-        self.pools.resize_with(pools, Pool::default);
+        let sets = self.sets.len().max((stream.index() + 1) * SETS_PER_STREAM);
+        self.sets.resize_with(sets, FreeSet::default);
     }
 
     /// A taken span with no neighbours, on which no work is queued.
@@ -120,7 +134,7 @@ impl Spans {
             above: None,
             requested: 0,
             is_stitched: false,
-            sharing: None,
+            users: None,
         };
         if let Some(id) = self.vacant.pop() {
             self[id] = span;
@@ -149,33 +163,16 @@ impl Spans {
     }
 
     #[inline]
-    pub fn best_fit(&self, stream: StreamId, class: Class, size: usize) -> Option<SpanId> {
-        self.pools[pool_index(stream, class)].best_fit(size)
+    pub fn free(&self, stream: StreamId, class: Class) -> &FreeSet {
+        &self.sets[set_index(stream, class, State::Free)]
     }
 
-    /// A pool's spans of at least `size` bytes, best fit first.
-    pub fn fits(&self, stream: StreamId, class: Class, size: usize) -> impl Iterator<Item = SpanId> {
-        self.pools[pool_index(stream, class)].fits(size)
-    }
-
-    /// A pool's spans of at least `size` bytes, largest first.
-    pub fn largest(&self, stream: StreamId, class: Class, size: usize) -> impl Iterator<Item = SpanId> {
-        self.pools[pool_index(stream, class)].largest(size)
-    }
-
-    /// A stream's free spans of at least `size` bytes, in every class.
-    pub fn free_on(&self, stream: StreamId, size: usize) -> impl Iterator<Item = SpanId> {
-        Class::ALL.into_iter().flat_map(move |class| self.fits(stream, class, size))
-    }
-
-    /// The whole pages inside a span.
-    pub fn pages_in(&self, id: SpanId, page: usize) -> Range<u64> {
-        let start = self[id].address.next_multiple_of(page as u64);
-        start..start.max(self[id].end() / page as u64 * page as u64)
+    pub fn scratch(&self, stream: StreamId, class: Class) -> &FreeSet {
+        &self.sets[set_index(stream, class, State::Scratch)]
     }
 
     pub fn largest_free(&self) -> usize {
-        let largest = self.pools.iter().filter_map(|pool| pool.largest(0).next());
+        let largest = self.sets.iter().filter_map(|set| set.largest(0).next());
         largest.map(|id| self[id].size).max().unwrap_or(0)
     }
 
@@ -184,27 +181,28 @@ impl Spans {
         ids.filter(|&id| self[id].state != State::Vacant)
     }
 
-    /// Takes a whole free span out of its pool.
+    /// Takes a whole free span out of its set.
     #[inline]
     pub fn take(&mut self, id: SpanId) {
         let span = &mut self.table[id.index()];
+        self.sets[span.set()].remove(span.key());
         span.state = State::Taken;
-        self.pools[span.pool()].remove(span.key());
     }
 
     /// Takes `size` bytes of a free span from `address` on, and leaves the rest free. What lies
     /// below `address` keeps the id.
     #[inline]
     pub fn carve(&mut self, mut id: SpanId, address: u64, size: usize) -> SpanId {
+        let state = self[id].state;
         self.take(id);
         if address > self[id].address {
             let below = id;
             id = self.split(below, (address - self[below].address) as usize);
-            self.enpool(below);
+            self.put(below, state);
         }
         if size < self[id].size {
             let rest = self.split(id, size);
-            self.enpool(rest);
+            self.put(rest, state);
         }
         id
     }
@@ -215,7 +213,7 @@ impl Spans {
         self.carve(id, self[id].address, size)
     }
 
-    /// Moves a free span to another pool, and returns the span that it has merged into.
+    /// Moves a free span to another set, and returns the span that it has merged into.
     pub fn transfer(&mut self, id: SpanId, fence: Fence, class: Class) -> SpanId {
         self.take(id);
         self[id].class = class;
@@ -224,10 +222,16 @@ impl Spans {
 
     /// Frees a taken span for `fence.stream`, and returns the span that it has merged into.
     #[inline]
-    pub fn release(&mut self, mut id: SpanId, fence: Fence) -> SpanId {
+    pub fn release(&mut self, id: SpanId, fence: Fence) -> SpanId {
+        self.release_as(id, fence, State::Free)
+    }
+
+    /// Likewise, as [`State::Free`] or [`State::Scratch`].
+    #[inline]
+    pub fn release_as(&mut self, mut id: SpanId, fence: Fence, state: State) -> SpanId {
         (self[id].stream, self[id].epoch) = (fence.stream, fence.epoch);
-        let pool = self[id].pool();
-        let joins = |span: &Span| span.state == State::Free && span.pool() == pool;
+        let class = self[id].class;
+        let joins = |span: &Span| span.state == state && span.stream == fence.stream && span.class == class;
         if let Some(below) = self[id].below.filter(|&below| joins(&self[below])) {
             self.take(below);
             self.absorb(below, id);
@@ -237,7 +241,7 @@ impl Spans {
             self.take(above);
             self.absorb(id, above);
         }
-        self.enpool(id);
+        self.put(id, state);
         id
     }
 
@@ -263,10 +267,10 @@ impl Spans {
     }
 
     #[inline]
-    fn enpool(&mut self, id: SpanId) {
+    fn put(&mut self, id: SpanId, state: State) {
         let span = &mut self.table[id.index()];
-        span.state = State::Free;
-        self.pools[span.pool()].insert(span.key(), id);
+        span.state = state;
+        self.sets[span.set()].insert(span.key(), id);
     }
 
     #[inline]

@@ -1,170 +1,211 @@
-//! Second mappings of pages, kept for as long as they may be of use.
+//! Second mappings of handles, kept for as long as they may be of use.
 //!
-//! A view is a range of addresses in which scattered pages lie side by side. It owns no memory: a
+//! A view is a range of addresses in which scattered handles lie side by side. It owns no memory: a
 //! block in a view borrows its bytes from the free spans at their homes, and returns them there.
-//! So nothing is unmapped when pages move, and a step that needs the same pages again finds them
-//! mapped.
+//! So nothing is unmapped when memory moves, and a step that needs the same handles again finds them
+//! mapped, by looking up their list.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound::{Excluded, Included, Unbounded};
 use std::ops::Range;
 
-use super::ledger::{Ledger, Litter};
-use super::spans::SpanId;
-use super::streams::Fence;
+use super::homes::Homes;
+use super::streams::{Fence, Streams};
+use super::supply::{Litter, Supply, len};
+use crate::Result;
 use crate::device::Driver;
 
-/// Views are searched in the order of their making, so a new one never changes an old choice.
+/// Beyond this many views without blocks, the stalest are unmapped. More lets longer steps settle.
+const MAX_IDLE_VIEWS: usize = 512;
+/// Likewise once views map this many times the memory that exists. Mappings cost the driver memory.
+const MAX_TIMES_MAPPED: usize = 16;
+/// Each new view may cost this many stale ones their mappings.
+const EVICTIONS: usize = 4;
+/// A view reserves this many times its first size, so that a growing tensor mostly maps only its growth.
+const HEADROOM: usize = 4;
+
+/// A view's first address.
 pub type ViewId = u64;
 
-/// Pages that are neighbours both in a view and at home.
-#[derive(Clone, Copy)]
-pub struct Extent {
-    pub address: u64,
+pub struct Mapping {
     pub home: u64,
-    pub size: u64,
-    /// How far below in the view these pages appear already, or `u64::MAX`. No block may reach both.
-    pub period: u64,
+    pub addresses: Range<u64>,
 }
 
-/// A view only ever grows at its end, and may come to hold a page more than once.
-pub struct View {
-    pub addresses: Range<u64>,
-    /// The home of each page from the first address on, or `None` where it was unmapped.
-    slots: Vec<Option<u64>>,
-    /// The slots again, in runs.
-    extents: Vec<Extent>,
-    /// The size of the blocks that lie in it, pending ones too.
-    pub block_bytes: usize,
+struct View {
+    addresses: Range<u64>,
+    /// One for each handle, by address.
+    mappings: Vec<Mapping>,
+    /// The blocks that lie in it, pending ones too.
+    blocks: usize,
     /// For each stream, the work on blocks that lay in it.
-    pub fences: Vec<Fence>,
-    /// The number of allocations before its latest use.
-    pub last_use: u64,
+    fences: Vec<Fence>,
+    /// When it was last left without blocks.
+    idle_since: u64,
 }
 
 impl View {
-    pub fn extents(&self) -> &[Extent] {
-        &self.extents
+    fn homes(&self) -> Vec<u64> {
+        self.mappings.iter().map(|mapping| mapping.home).collect()
     }
 
-    #[cfg(feature = "_fuzz")]
-    pub fn homes(&self) -> impl Iterator<Item = u64> {
-        self.slots.iter().flatten().copied()
+    fn unused(&self) -> Range<u64> {
+        self.mappings.last().map_or(self.addresses.start, |last| last.addresses.end)..self.addresses.end
     }
-
-    /// Where its next page would go.
-    pub fn end(&self, page: usize) -> u64 {
-        self.addresses.start + (self.slots.len() * page) as u64
-    }
-
-    /// No more than this can be free in it.
-    pub fn room(&self, page: usize) -> usize {
-        self.slots.len() * page - self.block_bytes
-    }
-
-    pub fn extend(&mut self, homes: &[u64], page: usize) {
-        self.slots.extend(homes.iter().copied().map(Some));
-        self.index(page);
-    }
-
-    pub fn note_free(&mut self, size: usize, fence: Fence) {
-        self.block_bytes -= size;
-        match self.fences.iter_mut().find(|known| known.stream == fence.stream) {
-            Some(known) => *known = fence.max(*known),
-            None => self.fences.push(fence),
-        }
-    }
-
-    fn discard_mappings<D: Driver>(
-        &mut self,
-        ledger: &mut Ledger<D>,
-        page: usize,
-        keep: impl Fn(u64) -> bool,
-    ) {
-        for (slot, address) in self.slots.iter_mut().zip(self.addresses.clone().step_by(page)) {
-            if slot.take_if(|home| !keep(*home)).is_some() {
-                ledger.discard(Litter::Mapping { address });
-            }
-        }
-        self.index(page);
-    }
-
-    fn index(&mut self, page: usize) {
-        self.extents.clear();
-        let mut seen = HashMap::new();
-        for (slot, address) in self.slots.iter().zip(self.addresses.clone().step_by(page)) {
-            let Some(home) = *slot else { continue };
-            let period = seen.insert(home, address).map_or(u64::MAX, |earlier| address - earlier);
-            match self.extents.last_mut() {
-                Some(last)
-                    if (last.address + last.size, last.home + last.size, last.period)
-                        == (address, home, period) =>
-                {
-                    last.size += page as u64;
-                }
-                _ => self.extents.push(Extent { address, home, size: page as u64, period }),
-            }
-        }
-    }
-}
-
-/// What a stitched block is made of.
-pub struct Loan {
-    pub view: ViewId,
-    pub pieces: Vec<SpanId>,
 }
 
 #[derive(Default)]
 pub struct Views {
-    pub all: BTreeMap<ViewId, View>,
-    /// By stitched block.
-    pub loans: BTreeMap<SpanId, Loan>,
-    made: ViewId,
+    all: BTreeMap<ViewId, View>,
+    /// By the homes of their handles, in order. A view that has lost a handle is not here.
+    by_homes: BTreeMap<Vec<u64>, ViewId>,
+    /// Those without blocks, the stalest first.
+    idle: BTreeSet<(u64, ViewId)>,
+    mapped_bytes: usize,
+    clock: u64,
 }
 
 impl Views {
-    pub fn add(&mut self, addresses: Range<u64>, now: u64) -> ViewId {
-        self.made += 1;
-        let view = View {
-            addresses,
-            slots: Vec::new(),
-            extents: Vec::new(),
-            block_bytes: 0,
-            fences: Vec::new(),
-            last_use: now,
-        };
-        self.all.insert(self.made, view);
-        self.made
+    /// A view that starts with these handles.
+    pub fn find(&self, homes: &[u64]) -> Option<ViewId> {
+        let (theirs, &id) = self.by_homes.range::<[u64], _>((Included(homes), Unbounded)).next()?;
+        theirs.starts_with(homes).then_some(id)
     }
 
-    pub fn get(&mut self, id: ViewId) -> &mut View {
-        self.all.get_mut(&id).expect("a view outlives its blocks")
+    /// The views without blocks, the latest first.
+    pub fn latest(&self) -> impl Iterator<Item = (ViewId, &[Mapping])> {
+        self.idle.iter().rev().map(|(_, id)| (*id, &self.all[id].mappings[..]))
     }
 
-    pub fn mapped_pages(&self) -> usize {
-        self.all.values().map(|view| view.slots.len()).sum()
-    }
-
-    /// Discards a view that holds no block, and whose work has finished.
-    pub fn discard<D: Driver>(&mut self, id: ViewId, ledger: &mut Ledger<D>, page: usize) {
-        let Some(mut view) = self.all.remove(&id) else { return };
-        view.discard_mappings(ledger, page, |_| false);
-        let Range { start, end } = view.addresses;
-        ledger.discard(Litter::Addresses { address: start, bytes: (end - start) as usize });
-    }
-
-    /// Discards the views that hold no block, and in the others each page that no longer `exists`.
-    /// The work on them must have finished.
-    pub fn discard_unused<D: Driver>(
+    /// Maps these handles side by side, in a new view or behind a view that has the first ones. Gives the
+    /// bytes that it mapped.
+    pub fn map<D: Driver>(
         &mut self,
-        ledger: &mut Ledger<D>,
-        page: usize,
-        exists: impl Fn(u64) -> bool,
+        supply: &mut Supply<D>,
+        all: &Homes<D::Handle>,
+        homes: &[u64],
+    ) -> Result<usize> {
+        let handles: Vec<_> = homes.iter().map(|home| all.handles[home]).collect();
+        let bytes_from = |first: usize| handles[first..].iter().map(|handle| handle.bytes).sum::<usize>();
+        let shorter = self.by_homes.range::<[u64], _>((Unbounded, Excluded(homes))).next_back();
+        let (id, known) = match shorter {
+            Some((theirs, id))
+                if homes.starts_with(theirs) && bytes_from(theirs.len()) <= len(&self.all[id].unused()) =>
+            {
+                (*id, theirs.len())
+            }
+            _ => {
+                let wanted = bytes_from(0).saturating_mul(HEADROOM);
+                (self.add(supply.reserve_addresses(bytes_from(0), wanted, all.page)?), 0)
+            }
+        };
+        let view = self.all.get_mut(&id).expect("it was just found or added");
+        supply.map(view.unused().start, &handles[known..])?;
+        for (&home, handle) in homes.iter().zip(&handles).skip(known) {
+            let start = view.unused().start;
+            view.mappings.push(Mapping { home, addresses: start..start + handle.bytes as u64 });
+        }
+        self.by_homes.remove(&homes[..known]);
+        self.by_homes.insert(homes.to_vec(), id);
+        self.mapped_bytes += bytes_from(known);
+        Ok(bytes_from(known))
+    }
+
+    fn add(&mut self, addresses: Range<u64>) -> ViewId {
+        let id = addresses.start;
+        self.all.insert(
+            id,
+            View { addresses, mappings: Vec::new(), blocks: 0, fences: Vec::new(), idle_since: 0 },
+        );
+        self.idle.insert((0, id));
+        id
+    }
+
+    /// A block now lies in the view.
+    pub fn enter(&mut self, id: ViewId) {
+        let view = self.all.get_mut(&id).expect("it was just found");
+        view.blocks += 1;
+        self.idle.remove(&(view.idle_since, id));
+    }
+
+    /// A block no longer does. The fence covers all work on it.
+    pub fn leave(&mut self, id: ViewId, fence: Fence) {
+        let view = self.all.get_mut(&id).expect("a view outlives its blocks");
+        match view.fences.iter_mut().find(|known| known.stream == fence.stream) {
+            Some(known) => *known = fence.max(*known),
+            None => view.fences.push(fence),
+        }
+        view.blocks -= 1;
+        if view.blocks == 0 {
+            self.clock += 1;
+            view.idle_since = self.clock;
+            self.idle.insert((self.clock, id));
+        }
+    }
+
+    pub fn fences(&self) -> impl Iterator<Item = Fence> {
+        self.all.values().flat_map(|view| view.fences.iter().copied())
+    }
+
+    /// Unmaps the stalest views beyond the limits. One whose work has not finished is left for a later call.
+    pub fn evict<D: Driver>(&mut self, supply: &mut Supply<D>, streams: &mut Streams<D>) -> Result<()> {
+        for (_, id) in self.idle.iter().copied().take(EVICTIONS).collect::<Vec<_>>() {
+            if self.idle.len() <= MAX_IDLE_VIEWS
+                && self.mapped_bytes / MAX_TIMES_MAPPED <= supply.reserved_bytes
+            {
+                break;
+            }
+            self.all[&id].fences.iter().try_for_each(|&fence| streams.poll(&supply.driver, fence))?;
+            self.trim(id, supply, streams, |_| true);
+        }
+        supply.sweep()
+    }
+
+    /// Discards every view that is idle, and in the others each handle that has lost its home.
+    pub fn discard<D: Driver>(
+        &mut self,
+        supply: &mut Supply<D>,
+        streams: &Streams<D>,
+        all: &Homes<D::Handle>,
     ) {
         for id in self.all.keys().copied().collect::<Vec<_>>() {
-            match self.get(id) {
-                view if view.block_bytes > 0 => view.discard_mappings(ledger, page, &exists),
-                _ => self.discard(id, ledger, page),
-            }
+            self.trim(id, supply, streams, |home| all.handles.contains_key(&home));
         }
+    }
+
+    /// Discards a view if it has neither blocks nor work, and else the handles in it that are not to `stay`.
+    fn trim<D: Driver>(
+        &mut self,
+        id: ViewId,
+        supply: &mut Supply<D>,
+        streams: &Streams<D>,
+        stay: impl Fn(u64) -> bool,
+    ) {
+        let view = self.all.get_mut(&id).expect("it was just found");
+        let is_done = view.blocks == 0 && view.fences.iter().all(|&fence| streams.has_finished(fence));
+        let homes = view.homes();
+        for Mapping { addresses, .. } in view.mappings.extract_if(.., |it| is_done || !stay(it.home)) {
+            self.mapped_bytes -= len(&addresses);
+            supply.litter.push_back(Litter::Mapping(addresses));
+        }
+        if view.mappings.len() < homes.len() && self.by_homes.get(&homes) == Some(&id) {
+            self.by_homes.remove(&homes);
+        }
+        if is_done {
+            supply.litter.push_back(Litter::Addresses(view.addresses.clone()));
+            self.idle.remove(&(view.idle_since, id));
+            self.all.remove(&id);
+        }
+    }
+
+    /// Panics unless the records agree with each other, with the homes, and with the views of the `blocks`.
+    #[cfg(feature = "_fuzz")]
+    pub fn check<H>(&self, all: &Homes<H>, blocks: &[ViewId]) {
+        for (id, view) in &self.all {
+            assert_eq!(view.blocks, blocks.iter().filter(|&it| it == id).count());
+            assert_eq!(view.blocks == 0, self.idle.contains(&(view.idle_since, *id)));
+            assert!(view.mappings.iter().all(|it| all.handles[&it.home].bytes == len(&it.addresses)));
+        }
+        assert!(self.by_homes.iter().all(|(homes, id)| self.all[id].homes() == *homes));
     }
 }

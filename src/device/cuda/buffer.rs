@@ -52,37 +52,16 @@ impl<T> Buffer<T> {
     }
 
     /// The number of elements.
-    ///
-    /// ```
-    /// # if !standin_cuda::load() { return Ok(()); }
-    /// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
-    /// assert_eq!(stream.alloc::<u16>(5)?.len(), 5);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn len(&self) -> usize {
         self.len
     }
 
     /// Whether it has no elements. Such a buffer takes no memory.
-    ///
-    /// ```
-    /// # if !standin_cuda::load() { return Ok(()); }
-    /// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
-    /// assert!(stream.alloc::<u16>(0)?.is_empty());
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
 
     /// The device address, which never changes. Asking for it announces no use.
-    ///
-    /// ```
-    /// # if !standin_cuda::load() { return Ok(()); }
-    /// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
-    /// assert_eq!(stream.alloc::<u8>(1)?.address() % 256, 0);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn address(&self) -> u64 {
         self.block.address()
     }
@@ -142,14 +121,6 @@ impl<T> Buffer<T> {
     /// # Errors
     ///
     /// If the stream is another device's, or the driver fails.
-    ///
-    /// ```
-    /// # if !standin_cuda::load() { return Ok(()); }
-    /// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
-    /// let x = stream.alloc_zeros::<f32>(4)?;
-    /// let x = x.arg(&stream)?;
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn arg(&self, stream: &Stream) -> Result<KernelArg<'_>> {
         self.whole().announced(stream, Access::Read)
     }
@@ -159,14 +130,6 @@ impl<T> Buffer<T> {
     /// # Errors
     ///
     /// As [`arg`](Self::arg).
-    ///
-    /// ```
-    /// # if !standin_cuda::load() { return Ok(()); }
-    /// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
-    /// let mut y = stream.alloc::<f32>(4)?;
-    /// let y = y.arg_mut(&stream)?;
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn arg_mut(&mut self, stream: &Stream) -> Result<KernelArg<'_>> {
         self.whole().announced(stream, Access::Write)
     }
@@ -197,14 +160,6 @@ impl<'a, T> Slice<'a, T> {
     }
 
     /// As [`Buffer::arg`].
-    ///
-    /// ```
-    /// # if !standin_cuda::load() { return Ok(()); }
-    /// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
-    /// let x = stream.alloc_zeros::<f32>(4)?;
-    /// let second_half = x.slice(2..)?.arg(&stream)?;
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn arg(&self, stream: &Stream) -> Result<KernelArg<'a>> {
         self.announced(stream, Access::Read)
     }
@@ -214,8 +169,13 @@ impl<'a, T> Slice<'a, T> {
         Ok(KernelArg { address: self.address, borrow: PhantomData })
     }
 
+    /// cudarc has no way to hear of a failure. So it gets a null pointer, which the driver's copies refuse,
+    /// and the stream a wait, which voids a capture of it.
     fn pointer<'s>(&self, stream: &'s CudaStream, access: Access) -> (u64, SyncOnDrop<'s>) {
-        (self.address, self.stream.announce_on(stream, self.block, access))
+        match self.stream.announce_on(stream, self.block, access) {
+            Some(guard) => (self.address, guard),
+            None => (0, SyncOnDrop::Sync(Some(stream))),
+        }
     }
 }
 
@@ -233,14 +193,6 @@ pub struct SliceMut<'a, T>(pub(crate) Slice<'a, T>);
 
 impl<'a, T> SliceMut<'a, T> {
     /// As [`Buffer::arg_mut`].
-    ///
-    /// ```
-    /// # if !standin_cuda::load() { return Ok(()); }
-    /// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
-    /// let mut y = stream.alloc::<f32>(4)?;
-    /// let first_half = y.slice_mut(..2)?.arg_mut(&stream)?;
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn arg_mut(self, stream: &Stream) -> Result<KernelArg<'a>> {
         self.0.announced(stream, Access::Write)
     }

@@ -1,12 +1,13 @@
-//! Finding the driver, and calling it with the right context current.
+//! Calling the driver with the right context current.
 
-use std::env::consts::OS;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::{self, CUresult};
 use cudarc::driver::{CudaContext, CudaStream, DriverError};
 
+use super::guest::{RawStream, Visit, current};
+use super::library;
 use crate::{Error, OutOfMemory, Result};
 
 /// Calls `sys::$name` in a [`Context`], naming it in the error. It must stand in an `unsafe` block.
@@ -17,16 +18,27 @@ macro_rules! call {
 }
 pub(crate) use call;
 
+/// `CU_STREAM_PER_THREAD`. The two handles below it both mean the legacy default stream.
+pub(super) const PER_THREAD: usize = 2;
+
+pub(super) fn is_default(stream: &CudaStream) -> bool {
+    stream.cu_stream().addr() <= PER_THREAD
+}
+
 /// A device's primary context.
 ///
 /// Calls go to the driver directly: cudarc's wrappers would report an earlier, unrelated failure as theirs,
 /// and would leave another device's thread with this context current.
 #[derive(Clone, Debug)]
-pub(crate) struct Context(pub Arc<CudaContext>);
+pub(crate) struct Context {
+    /// A stream that is never used. cudarc orders the uses of its own slices only while its context has a stream,
+    /// and synchronises the context on making the first: that would wait for, or void, the work of others.
+    anchor: Arc<RawStream>,
+}
 
 impl Context {
+    /// The library has been loaded.
     pub fn open(ordinal: usize) -> Result<Self> {
-        find_library()?;
         let count = CudaContext::device_count().map_err(|DriverError(status)| {
             Error::Unavailable(format!("the CUDA driver cannot start: {status:?}"))
         })?;
@@ -35,32 +47,42 @@ impl Context {
                 "there is no CUDA device {ordinal}: the driver has {count}"
             )));
         }
-        CudaContext::new(ordinal).map(Self).map_err(failed("cuDevicePrimaryCtxRetain"))
+        let _visit = visit()?;
+        let context = CudaContext::new(ordinal).map_err(failed("cuDevicePrimaryCtxRetain"))?;
+        // SAFETY: nobody else has this `CudaContext`, so none of its slices exists while tracking is off.
+        let anchor = unsafe {
+            context.disable_event_tracking();
+            context.new_stream().inspect(|_| context.enable_event_tracking())
+        };
+        Ok(Self { anchor: Arc::new(RawStream::new(anchor.map_err(failed("cuStreamCreate"))?)) })
+    }
+
+    pub fn cudarc(&self) -> &Arc<CudaContext> {
+        self.anchor.context()
+    }
+
+    pub(super) fn downgrade(&self) -> WeakContext {
+        WeakContext(Arc::downgrade(&self.anchor))
+    }
+
+    pub fn new_stream(&self) -> Result<Arc<CudaStream>> {
+        let _visit = visit()?;
+        self.cudarc().new_stream().map_err(failed("cuStreamCreate"))
     }
 
     /// Makes one driver call with this context current, and restores the thread's own.
     pub fn run(&self, name: &'static str, call: impl FnOnce() -> CUresult) -> Result<()> {
-        let (ours, theirs) = (self.0.cu_ctx(), current()?);
-        if theirs != ours {
-            // SAFETY: `self` keeps the context alive.
-            unsafe { sys::cuCtxSetCurrent(ours) }.result().map_err(failed("cuCtxSetCurrent"))?;
-        }
-        let status = relaxed(call);
-        if theirs != ours && !theirs.is_null() {
-            // SAFETY: it was current a moment ago. The call has had its effect, so a failure here is not its.
-            let _ = unsafe { sys::cuCtxSetCurrent(theirs) };
-        }
-        status.result().map_err(failed(name))
+        run_in(self.cudarc(), name, call)
     }
 
     pub fn is_current(&self) -> bool {
-        current().is_ok_and(|current| current == self.0.cu_ctx())
+        library::check_process().is_ok() && current() == Ok(self.cudarc().cu_ctx())
     }
 
     pub fn attribute(&self, which: sys::CUdevice_attribute) -> Result<i32> {
         let mut value = 0;
         // SAFETY: `value` is a place for the answer.
-        unsafe { call!(self, cuDeviceGetAttribute(&mut value, which, self.0.cu_device())) }?;
+        unsafe { call!(self, cuDeviceGetAttribute(&mut value, which, self.cudarc().cu_device())) }?;
         Ok(value)
     }
 
@@ -69,12 +91,15 @@ impl Context {
         unsafe { call!(self, cuCtxSynchronize()) }
     }
 
+    /// The legacy stream counts as capturing while a blocking stream is, since any use of it would void that.
     pub fn is_capturing(&self, stream: &CudaStream) -> Result<bool> {
         let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         let mut status = none;
         // SAFETY: the stream is alive, and `status` is a place for the answer.
-        unsafe { call!(self, cuStreamIsCapturing(stream.cu_stream(), &mut status)) }?;
-        Ok(status != none)
+        match unsafe { call!(self, cuStreamIsCapturing(stream.cu_stream(), &mut status)) } {
+            Err(error) if is(&error, CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) => Ok(true),
+            outcome => outcome.map(|()| status != none),
+        }
     }
 
     /// Whether all the stream's work has finished. It must not be capturing.
@@ -91,43 +116,28 @@ impl Context {
     }
 }
 
-fn current() -> Result<sys::CUcontext> {
-    let mut context = std::ptr::null_mut();
-    // SAFETY: `context` is a place for the answer.
-    unsafe { sys::cuCtxGetCurrent(&mut context) }.result().map_err(failed("cuCtxGetCurrent"))?;
-    Ok(context)
+/// Does not keep the context alive.
+pub(super) struct WeakContext(Weak<RawStream>);
+
+impl WeakContext {
+    pub fn upgrade(&self) -> Option<Context> {
+        self.0.upgrade().map(|anchor| Context { anchor })
+    }
+
+    pub fn is(&self, context: &Context) -> bool {
+        self.0.as_ptr() == Arc::as_ptr(&context.anchor)
+    }
 }
 
-/// Outside the relaxed mode, a memory call or a query would fail during any other library's capture, and void it.
-fn relaxed(call: impl FnOnce() -> CUresult) -> CUresult {
-    let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-    // SAFETY: `mode` is a valid mode, and a place for the thread's.
-    let mut exchange = || unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) }.result().is_ok();
-    let is_exchanged = exchange();
-    let status = call();
-    if is_exchanged {
-        exchange();
-    }
-    status
+pub(super) fn visit() -> Result<Visit> {
+    library::check_process()?;
+    Visit::begin().map_err(failed("cuCtxGetCurrent"))
 }
 
-/// cudarc panics if it finds no library, or no function in it, so we look first.
-fn find_library() -> Result<()> {
-    static FOUND: OnceLock<libloading::Library> = OnceLock::new();
-    if FOUND.get().is_some() {
-        return Ok(());
-    }
-    let names: &[&str] = if OS == "windows" { &["nvcuda.dll"] } else { &["libcuda.so", "libcuda.so.1"] };
-    // SAFETY: this is the library that cudarc loads next; loading it has no precondition.
-    let Some(library) = names.iter().find_map(|&name| unsafe { libloading::Library::new(name) }.ok()) else {
-        return Err(Error::Unavailable(format!("no CUDA driver: could not load {}", names.join(" or "))));
-    };
-    // SAFETY: the symbol, the youngest that we need, is not used.
-    if unsafe { library.get::<*const ()>("cuGraphInstantiateWithFlags") }.is_err() {
-        return Err(Error::Unavailable("the CUDA driver is older than 11.4".into()));
-    }
-    FOUND.get_or_init(|| library);
-    Ok(())
+fn run_in(context: &CudaContext, name: &'static str, call: impl FnOnce() -> CUresult) -> Result<()> {
+    let mut visit = visit()?;
+    visit.enter(context).map_err(failed("cuCtxSetCurrent"))?;
+    call().result().map_err(failed(name))
 }
 
 pub(super) fn failed(call: &'static str) -> impl Fn(DriverError) -> Error {
@@ -177,12 +187,13 @@ pub(super) fn outlast(wait: impl Fn() -> Result<()>) -> Result<()> {
 /// The errors after which, says `cuda.h`, the context runs nothing more. By number, since older bindings lack some.
 fn is_fatal(error: &Error) -> bool {
     // Not running; uncorrectable hardware faults; a destroyed context; a kernel's faults; ended from outside.
+    // And no work reaches the memory of a forked child.
     matches!(
         error,
         Error::Driver {
             code: 3 | 4 | 214 | 220 | 226 | 709 | 700 | 702 | 710 | 714..=719 | 721 | 810 | 911,
             ..
-        }
+        } | Error::Unavailable(_)
     )
 }
 
@@ -232,9 +243,9 @@ impl Event {
 
     /// Makes later work on `stream`, which may be another device's, wait for this event.
     pub fn hold_back(&self, stream: &CudaStream) -> Result<()> {
-        let context = Context(stream.context().clone());
         // SAFETY: the event and the stream are alive.
-        unsafe { call!(context, cuStreamWaitEvent(stream.cu_stream(), self.raw, 0)) }
+        let wait = || unsafe { sys::cuStreamWaitEvent(stream.cu_stream(), self.raw, 0) };
+        run_in(stream.context(), "cuStreamWaitEvent", wait)
     }
 }
 

@@ -6,11 +6,13 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use cudarc::driver::{CudaContext, CudaStream};
 
-use super::context::{Context, failed};
+use super::context::{Context, is_default};
 use super::driver::CudaDriver;
+use super::guest::RawStream;
 use super::kernels::Kernels;
+use super::library;
 use super::pinned_cache::PinnedCache;
-use super::stream::{Lane, Stream, is_default};
+use super::stream::{KnownStream, Stream};
 use crate::device::{CachingAllocator, DeviceOptions, DeviceStats, Snapshot};
 use crate::sync::lock;
 use crate::{Error, Result};
@@ -33,9 +35,9 @@ static OPEN: Mutex<BTreeMap<usize, Weak<Device>>> = Mutex::new(BTreeMap::new());
 pub struct Cuda(pub(super) Arc<Device>);
 
 pub(super) struct Device {
-    pub default_lane: Arc<Lane>,
-    /// By handle. A lane keeps its stream alive, so no other stream can have the handle meanwhile.
-    lanes: Mutex<BTreeMap<usize, Weak<Lane>>>,
+    pub default_stream: Arc<KnownStream>,
+    /// By handle. Each keeps its stream alive, so no other stream can have the handle meanwhile.
+    streams: Mutex<BTreeMap<usize, Weak<KnownStream>>>,
     allocator: CachingAllocator<CudaDriver>,
     /// After the allocator, whose drop waits for the work that may run them.
     kernels: OnceLock<Kernels>,
@@ -48,7 +50,8 @@ impl Cuda {
     ///
     /// # Errors
     ///
-    /// [`Error::Unavailable`] if the machine has no CUDA driver, or no such device.
+    /// [`Error::Unavailable`] if the machine has no driver for CUDA 11.8 or later, or no such device, and in the
+    /// forked child of a process that has opened one.
     ///
     /// ```
     /// # use tensorheap::device::cuda::Cuda;
@@ -81,6 +84,7 @@ impl Cuda {
     }
 
     fn open(ordinal: usize, options: Option<DeviceOptions>) -> Result<Self> {
+        library::load()?;
         let mut open = lock(&OPEN);
         if let Some(device) = open.get(&ordinal).and_then(Weak::upgrade) {
             drop(open);
@@ -92,8 +96,8 @@ impl Cuda {
         let options = options.unwrap_or_default().ordinal(ordinal);
         let allocator = CachingAllocator::with_options(CudaDriver::new(context.clone())?, options);
         let device = Arc::new(Device {
-            default_lane: Lane::new(&allocator, context.0.default_stream()),
-            lanes: Mutex::default(),
+            default_stream: KnownStream::new(&allocator, RawStream::new(context.cudarc().default_stream())),
+            streams: Mutex::default(),
             allocator,
             kernels: OnceLock::new(),
             pinned: PinnedCache::new(context.clone()),
@@ -104,27 +108,13 @@ impl Cuda {
     }
 
     /// The device's primary context, for cudarc's own calls such as loading a module.
-    ///
-    /// ```
-    /// # if !standin_cuda::load() { return Ok(()); }
-    /// # let cuda = tensorheap::device::cuda::Cuda::new(0)?;
-    /// assert_eq!(cuda.context().ordinal(), 0);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn context(&self) -> &Arc<CudaContext> {
-        &self.0.context.0
+        self.0.context.cudarc()
     }
 
     /// The legacy default stream.
-    ///
-    /// ```
-    /// # if !standin_cuda::load() { return Ok(()); }
-    /// # let cuda = tensorheap::device::cuda::Cuda::new(0)?;
-    /// assert_eq!(cuda.default_stream(), cuda.default_stream());
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn default_stream(&self) -> Stream {
-        Stream::new(self.clone(), self.0.default_lane.clone())
+        Stream::new(self.clone(), self.0.default_stream.clone())
     }
 
     /// A stream whose work overlaps with that of all others.
@@ -132,15 +122,8 @@ impl Cuda {
     /// # Errors
     ///
     /// If the driver fails.
-    ///
-    /// ```
-    /// # if !standin_cuda::load() { return Ok(()); }
-    /// # let cuda = tensorheap::device::cuda::Cuda::new(0)?;
-    /// assert_ne!(cuda.new_stream()?, cuda.default_stream());
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn new_stream(&self) -> Result<Stream> {
-        self.adopt_stream(self.context().new_stream().map_err(failed("cuStreamCreate"))?)
+        self.adopt_stream(self.0.context.new_stream()?)
     }
 
     /// Makes a stream from elsewhere known, for as long as the result or a buffer of it lives.
@@ -163,24 +146,27 @@ impl Cuda {
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
     pub fn adopt_stream(&self, stream: Arc<CudaStream>) -> Result<Stream> {
+        let stream = RawStream::new(stream);
+        library::check_process()?;
         if stream.context() != self.context() {
             return Err(Error::InvalidArgument("the stream belongs to another CUDA context".into()));
         }
         if is_default(&stream) {
             return Ok(self.default_stream());
         }
-        let (mut lanes, handle) = (lock(&self.0.lanes), stream.cu_stream().addr());
-        lanes.retain(|_, lane| lane.strong_count() > 0);
-        let known = lanes.get(&handle).and_then(Weak::upgrade);
-        let lane = known.unwrap_or_else(|| Lane::new(&self.0.allocator, stream));
-        lanes.insert(handle, Arc::downgrade(&lane));
-        Ok(Stream::new(self.clone(), lane))
+        let (mut streams, handle) = (lock(&self.0.streams), stream.cu_stream().addr());
+        streams.retain(|_, known| known.strong_count() > 0);
+        let known = streams.get(&handle).and_then(Weak::upgrade);
+        let known = known.unwrap_or_else(|| KnownStream::new(&self.0.allocator, stream));
+        streams.insert(handle, Arc::downgrade(&known));
+        Ok(Stream::new(self.clone(), known))
     }
 
-    /// The lane of a created stream, if it is known.
-    pub(super) fn lane_of(&self, stream: &CudaStream) -> Option<Arc<Lane>> {
-        let lane = lock(&self.0.lanes).get(&stream.cu_stream().addr())?.upgrade();
-        lane.filter(|lane| *lane.raw == *stream)
+    /// A created stream, if it is known.
+    pub(super) fn find_stream(&self, stream: &CudaStream) -> Option<Arc<KnownStream>> {
+        library::check_process().ok()?;
+        let known = lock(&self.0.streams).get(&stream.cu_stream().addr())?.upgrade();
+        known.filter(|known| **known.raw == *stream)
     }
 
     /// Loaded at first use, since the driver compiles them.
@@ -197,15 +183,6 @@ impl Cuda {
     /// # Errors
     ///
     /// If the driver fails. The next call takes up what is left.
-    ///
-    /// ```
-    /// # if !standin_cuda::load() { return Ok(()); }
-    /// # let cuda = tensorheap::device::cuda::Cuda::new(0)?;
-    /// drop(cuda.default_stream().alloc_zeros::<f32>(1 << 20)?);
-    /// cuda.empty_cache()?;
-    /// assert_eq!(cuda.stats().reserved_bytes, 0);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn empty_cache(&self) -> Result<()> {
         self.0.allocator.empty_cache()?;
         self.0.pinned.empty()
@@ -216,54 +193,23 @@ impl Cuda {
     /// # Errors
     ///
     /// If the driver fails while the cache is emptied. The limit is then as it was.
-    ///
-    /// ```
-    /// # if !standin_cuda::load() { return Ok(()); }
-    /// # let cuda = tensorheap::device::cuda::Cuda::new(0)?;
-    /// cuda.set_limit(64 << 20)?;
-    /// assert!(cuda.default_stream().alloc::<u8>(65 << 20).is_err());
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     #[doc(alias = "set_per_process_memory_fraction")]
     pub fn set_limit(&self, limit_bytes: impl Into<Option<usize>>) -> Result<()> {
         self.0.allocator.set_limit(limit_bytes)
     }
 
     /// The figures of this moment, for device memory.
-    ///
-    /// ```
-    /// # if !standin_cuda::load() { return Ok(()); }
-    /// # let cuda = tensorheap::device::cuda::Cuda::new(0)?;
-    /// assert_eq!(cuda.stats().allocated_bytes, 0);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn stats(&self) -> DeviceStats {
         self.0.allocator.stats()
     }
 
     /// Starts the peaks again from the present figures.
-    ///
-    /// ```
-    /// # if !standin_cuda::load() { return Ok(()); }
-    /// # let cuda = tensorheap::device::cuda::Cuda::new(0)?;
-    /// drop(cuda.default_stream().alloc::<u8>(100)?);
-    /// cuda.reset_peak();
-    /// assert_eq!(cuda.stats().peak_requested_bytes, 0);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     #[doc(alias = "reset_peak_memory_stats")]
     pub fn reset_peak(&self) {
         self.0.allocator.reset_peak();
     }
 
     /// Every segment and block, and the latest actions, for PyTorch's memory viewer.
-    ///
-    /// ```
-    /// # if !standin_cuda::load() { return Ok(()); }
-    /// # let cuda = tensorheap::device::cuda::Cuda::new(0)?;
-    /// assert!(!cuda.snapshot().to_pickle().is_empty());
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn snapshot(&self) -> Snapshot {
         self.0.allocator.snapshot()
     }

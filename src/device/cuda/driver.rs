@@ -1,13 +1,11 @@
 //! The allocator's [`Driver`], on CUDA.
 
-use std::sync::Arc;
+use cudarc::driver::sys;
 
-use cudarc::driver::{CudaStream, sys};
-
-use super::context::{Context, Event, call, or_exhausted, or_shut_down};
-use super::stream::is_default;
+use super::context::{Context, Event, call, is_default, or_exhausted, or_shut_down};
+use super::guest::RawStream;
+use crate::Result;
 use crate::device::Driver;
-use crate::{Error, Result};
 
 /// Only the caching allocator ever holds one, so each call may rely on what [`Driver`] says of it.
 #[derive(Debug)]
@@ -15,6 +13,8 @@ pub(crate) struct CudaDriver {
     context: Context,
     page_size: Option<usize>,
     capacity: usize,
+    /// Whether handles can be made so that network cards may register them.
+    has_rdma: bool,
 }
 
 impl CudaDriver {
@@ -27,10 +27,12 @@ impl CudaDriver {
         };
         let mut capacity = 0;
         // SAFETY: `capacity` is a place for the answer.
-        unsafe { call!(context, cuDeviceTotalMem_v2(&mut capacity, context.0.cu_device())) }?;
-        let mut driver = Self { context, page_size: None, capacity };
+        unsafe { call!(context, cuDeviceTotalMem_v2(&mut capacity, context.cudarc().cu_device())) }?;
+        let mut driver = Self { context, page_size: None, capacity, has_rdma: false };
         if driver.context.attribute(attribute)? != 0 {
-            let (mut bytes, properties) = (0, driver.page_properties());
+            let rdma = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
+            driver.has_rdma = driver.context.attribute(rdma)? != 0;
+            let (mut bytes, properties) = (0, driver.properties());
             let minimum = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
             // SAFETY: both pointers are to locals of the right type.
             unsafe {
@@ -42,45 +44,33 @@ impl CudaDriver {
     }
 
     fn location(&self) -> sys::CUmemLocation {
-        let fields = [sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32, self.context.0.cu_device()];
+        let fields =
+            [sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32, self.context.cudarc().cu_device()];
         // SAFETY: in every version it is a kind and a device number, though 13.2 put the latter in a union.
         unsafe { std::mem::transmute(fields) }
     }
 
-    fn page_properties(&self) -> sys::CUmemAllocationProp {
-        sys::CUmemAllocationProp {
+    fn properties(&self) -> sys::CUmemAllocationProp {
+        let mut properties = sys::CUmemAllocationProp {
             type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
             location: self.location(),
             // SAFETY: zero is a value of every field, and asks for no sharing and no compression.
             ..unsafe { std::mem::zeroed() }
-        }
+        };
+        properties.allocFlags.gpuDirectRDMACapable = self.has_rdma.into();
+        properties
     }
 
-    fn page_len(&self) -> usize {
-        self.page_size.unwrap_or(0)
-    }
-}
-
-/// An event that is complete at once on an idle stream.
-///
-/// The allocator records when it needs to know, and asks straight away. A plain event takes a trip to the
-/// device, so finished work would look busy just when it should be preferred.
-#[derive(Debug)]
-pub(crate) struct Mark {
-    event: Event,
-    was_idle: bool,
-}
-
-impl Mark {
-    fn recorded(&self) -> Option<&Event> {
-        (!self.was_idle).then_some(&self.event)
+    /// The allocator names no stream of its own captures, so this would be someone else's.
+    fn unless_captured(&self, stream: &RawStream, call: impl FnOnce() -> Result<()>) -> Result<bool> {
+        if self.context.is_capturing(stream)? { Ok(false) } else { call().map(|()| true) }
     }
 }
 
 impl Driver for CudaDriver {
-    type Stream = Arc<CudaStream>;
-    type Event = Mark;
-    type Page = sys::CUmemGenericAllocationHandle;
+    type Stream = RawStream;
+    type Event = Event;
+    type Handle = sys::CUmemGenericAllocationHandle;
 
     fn page_bytes(&self) -> Option<usize> {
         self.page_size
@@ -102,7 +92,7 @@ impl Driver for CudaDriver {
     }
 
     fn reserve_addresses(&self, bytes: usize) -> Result<u64> {
-        let (mut address, alignment) = (0, self.page_len());
+        let (mut address, alignment) = (0, self.page_size.unwrap_or(0));
         // SAFETY: `address` is a place for the answer.
         or_exhausted(unsafe {
             call!(self.context, cuMemAddressReserve(&mut address, bytes, alignment, 0, 0))
@@ -115,21 +105,21 @@ impl Driver for CudaDriver {
         or_shut_down(unsafe { call!(self.context, cuMemAddressFree(address, bytes)) })
     }
 
-    fn create_page(&self) -> Result<Self::Page> {
-        let (mut page, properties) = (0, self.page_properties());
+    fn create_handle(&self, bytes: usize) -> Result<Self::Handle> {
+        let (mut handle, properties) = (0, self.properties());
         // SAFETY: both pointers are to locals of the right type.
-        or_exhausted(unsafe { call!(self.context, cuMemCreate(&mut page, self.page_len(), &properties, 0)) })
-            .map(|()| page)
+        or_exhausted(unsafe { call!(self.context, cuMemCreate(&mut handle, bytes, &properties, 0)) })
+            .map(|()| handle)
     }
 
-    fn release_page(&self, page: Self::Page) -> Result<()> {
-        // SAFETY: the page is the allocator's, and is mapped nowhere.
-        or_shut_down(unsafe { call!(self.context, cuMemRelease(page)) })
+    fn release_handle(&self, handle: Self::Handle) -> Result<()> {
+        // SAFETY: the handle is the allocator's, and is mapped nowhere.
+        or_shut_down(unsafe { call!(self.context, cuMemRelease(handle)) })
     }
 
-    fn map(&self, address: u64, page: Self::Page) -> Result<()> {
-        // SAFETY: the address and the page are the allocator's.
-        or_exhausted(unsafe { call!(self.context, cuMemMap(address, self.page_len(), 0, page, 0)) })
+    fn map(&self, address: u64, handle: Self::Handle, bytes: usize) -> Result<()> {
+        // SAFETY: the addresses and the handle are the allocator's.
+        or_exhausted(unsafe { call!(self.context, cuMemMap(address, bytes, 0, handle, 0)) })
     }
 
     fn set_access(&self, address: u64, bytes: usize) -> Result<()> {
@@ -139,46 +129,38 @@ impl Driver for CudaDriver {
         or_exhausted(unsafe { call!(self.context, cuMemSetAccess(address, bytes, &access, 1)) })
     }
 
-    fn unmap(&self, address: u64) -> Result<()> {
+    fn unmap(&self, address: u64, bytes: usize) -> Result<()> {
         // SAFETY: the mapping is the allocator's, and no work uses it.
-        or_shut_down(unsafe { call!(self.context, cuMemUnmap(address, self.page_len())) })
+        or_shut_down(unsafe { call!(self.context, cuMemUnmap(address, bytes)) })
     }
 
-    fn create_event(&self) -> Result<Mark> {
-        Ok(Mark { event: Event::new(&self.context)?, was_idle: true })
-    }
-
-    fn record_event(&self, mark: &mut Mark, stream: &Self::Stream) -> Result<()> {
-        // The allocator knows only our own captures. In any other, the event would never complete.
-        if self.context.is_capturing(stream)? {
-            return Err(unknown_capture());
-        }
+    fn is_idle(&self, stream: &RawStream) -> Result<bool> {
         // Only an event on the default stream is sure to cover the per-thread streams too.
-        let was_idle = !is_default(stream) && self.context.is_idle(stream)?;
-        if !was_idle {
-            mark.event.record(stream)?;
-        }
-        mark.was_idle = was_idle;
-        Ok(())
+        Ok(!is_default(stream) && !self.context.is_capturing(stream)? && self.context.is_idle(stream)?)
     }
 
-    fn is_complete(&self, mark: &Mark) -> Result<bool> {
-        mark.recorded().map_or(Ok(true), Event::is_complete)
+    fn create_event(&self) -> Result<Event> {
+        Event::new(&self.context)
     }
 
-    fn stream_wait(&self, stream: &Self::Stream, mark: &Mark) -> Result<()> {
-        mark.recorded().map_or(Ok(()), |event| event.hold_back(stream))
+    fn record_event(&self, event: &mut Event, stream: &RawStream) -> Result<bool> {
+        // Asked again, since an event in a capture that another thread has just begun could never be queried.
+        Ok(self.unless_captured(stream, || event.record(stream))? && !self.context.is_capturing(stream)?)
     }
 
-    fn host_wait(&self, mark: &Mark) -> Result<()> {
-        mark.recorded().map_or(Ok(()), Event::wait)
+    fn is_complete(&self, event: &Event) -> Result<bool> {
+        event.is_complete()
+    }
+
+    fn stream_wait(&self, stream: &RawStream, event: &Event) -> Result<bool> {
+        self.unless_captured(stream, || event.hold_back(stream))
+    }
+
+    fn host_wait(&self, event: &Event) -> Result<()> {
+        event.wait()
     }
 
     fn synchronize(&self) -> Result<()> {
         or_shut_down(self.context.synchronize())
     }
-}
-
-pub(super) fn unknown_capture() -> Error {
-    Error::InvalidArgument("a stream is being captured outside `Stream::capture` and `Capture::fork`".into())
 }

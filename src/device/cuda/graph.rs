@@ -6,10 +6,9 @@ use std::sync::atomic::Ordering;
 use cudarc::driver::sys;
 
 use super::Stream;
-use super::context::call;
+use super::context::{call, is_default};
 use super::driver::CudaDriver;
-use super::stream::is_default;
-use crate::device::{self, GraphMemory};
+use crate::device::{CaptureScope, GraphMemory};
 use crate::{Error, Result};
 
 impl Stream {
@@ -18,6 +17,9 @@ impl Stream {
     /// Buffers and tensors may be made and dropped meanwhile. The graph keeps the memory of every one that it
     /// uses, whether it was made before the capture or in it. What `body` returns is returned beside the graph,
     /// and holds stale values until the graph is launched.
+    ///
+    /// What is made and dropped in the capture gives its memory to what is made later in it. So a launch may
+    /// overwrite anything that `body` made: make the graph's inputs before the capture.
     ///
     /// # Errors
     ///
@@ -43,7 +45,8 @@ impl Stream {
         self.check_capturable()?;
         // Loading may wait for the whole device, which would void the capture.
         self.cuda().kernels()?;
-        let mut capture = Capture { memory: self.lane().core.begin_capture()?, streams: Scope(Vec::new()) };
+        let mut capture =
+            Capture { memory: self.known().core.begin_capture()?, streams: Branches(Vec::new()) };
         capture.streams.add(self);
         // Relaxed, because any thread may need the driver's memory calls meanwhile.
         let relaxed = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
@@ -80,8 +83,8 @@ impl Stream {
 #[derive(Debug)]
 pub struct Capture {
     // The driver's capture must end before the allocator's.
-    streams: Scope,
-    memory: device::Capture<CudaDriver>,
+    streams: Branches,
+    memory: CaptureScope<CudaDriver>,
 }
 
 impl Capture {
@@ -105,7 +108,7 @@ impl Capture {
     /// ```
     pub fn fork(&mut self, stream: &Stream) -> Result<()> {
         stream.check_capturable()?;
-        self.memory.join(&stream.lane().core)?;
+        self.memory.join(&stream.known().core)?;
         self.streams.add(stream);
         stream.context().order(stream.cudarc(), self.streams.0[0].cudarc())
     }
@@ -113,11 +116,11 @@ impl Capture {
 
 /// The streams that the allocator takes to be captured, the origin first. The driver may have refused some.
 #[derive(Debug)]
-struct Scope(Vec<Stream>);
+struct Branches(Vec<Stream>);
 
-impl Scope {
+impl Branches {
     fn add(&mut self, stream: &Stream) {
-        stream.lane().in_scope.store(true, Ordering::Release);
+        stream.known().in_scope.store(true, Ordering::Release);
         self.0.push(stream.clone());
     }
 
@@ -136,7 +139,7 @@ impl Scope {
         } else {
             Err(Error::InvalidArgument("the capture was ended inside `Stream::capture`".into()))
         };
-        streams.iter().for_each(|stream| stream.lane().in_scope.store(false, Ordering::Release));
+        streams.iter().for_each(|stream| stream.known().in_scope.store(false, Ordering::Release));
         let result = joined.and(ended).and_then(|()| take(graph));
         if !graph.is_null() {
             // SAFETY: the graph is ours, and an executable made from it does not need it.
@@ -146,7 +149,7 @@ impl Scope {
     }
 }
 
-impl Drop for Scope {
+impl Drop for Branches {
     fn drop(&mut self) {
         if !self.0.is_empty() {
             let _ = self.end(|_| Ok(()));
@@ -161,9 +164,9 @@ impl Drop for Scope {
 /// # if !standin_cuda::load() { return Ok(()); }
 /// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
 /// let (graph, ()) = stream.capture(|_| stream.alloc_zeros::<u8>(100).map(drop))?;
-/// assert_eq!(stream.cuda().stats().requested_bytes, 100);
+/// assert_eq!(stream.cuda().stats().allocated_bytes, 512);
 /// drop(graph);
-/// assert_eq!(stream.cuda().stats().requested_bytes, 0);
+/// assert_eq!(stream.cuda().stats().allocated_bytes, 0);
 /// # Ok::<(), tensorheap::Error>(())
 /// ```
 #[derive(Debug)]
@@ -201,8 +204,8 @@ impl Graph {
     /// ```
     pub unsafe fn launch(&self, stream: &Stream) -> Result<()> {
         stream.refuse_capture("the launch of a graph")?;
-        stream.lane().check_capture(stream.context())?;
-        self.memory.record_launch(&stream.lane().core)?;
+        stream.known().check_capture(stream.context())?;
+        self.memory.record_launch(&stream.known().core)?;
         // SAFETY: the graph and the stream are alive, and the use of our memory is announced. The rest is the
         // caller's.
         unsafe { call!(stream.context(), cuGraphLaunch(self.executable, stream.handle())) }

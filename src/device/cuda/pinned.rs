@@ -48,25 +48,11 @@ impl<T> Pinned<T> {
     }
 
     /// The number of elements.
-    ///
-    /// ```
-    /// # if !standin_cuda::load() { return Ok(()); }
-    /// # let cuda = tensorheap::device::cuda::Cuda::new(0)?;
-    /// assert_eq!(cuda.alloc_pinned::<u16>(5)?.len(), 5);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn len(&self) -> usize {
         self.len
     }
 
     /// Whether it has no elements.
-    ///
-    /// ```
-    /// # if !standin_cuda::load() { return Ok(()); }
-    /// # let cuda = tensorheap::device::cuda::Cuda::new(0)?;
-    /// assert!(cuda.alloc_pinned::<u16>(0)?.is_empty());
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
@@ -105,13 +91,6 @@ impl<T: Pod> Pinned<T> {
     /// # Errors
     ///
     /// [`Error::Shape`] if the lengths differ.
-    ///
-    /// ```
-    /// # if !standin_cuda::load() { return Ok(()); }
-    /// # let cuda = tensorheap::device::cuda::Cuda::new(0)?;
-    /// assert!(cuda.alloc_pinned::<u8>(2)?.copy_from_slice(b"abc").is_err());
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn copy_from_slice(&mut self, values: &[T]) -> Result<()> {
         self.require_len(values.len())?;
         // SAFETY: the slice goes nowhere else.
@@ -135,25 +114,11 @@ impl<T: Pod> Pinned<T> {
     }
 
     /// The values, in order.
-    ///
-    /// ```
-    /// # if !standin_cuda::load() { return Ok(()); }
-    /// # let cuda = tensorheap::device::cuda::Cuda::new(0)?;
-    /// assert_eq!(cuda.alloc_pinned::<f32>(3)?.iter().len(), 3);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn iter(&self) -> impl ExactSizeIterator<Item = T> + DoubleEndedIterator {
         self.elements().iter().copied()
     }
 
     /// A copy in ordinary memory.
-    ///
-    /// ```
-    /// # if !standin_cuda::load() { return Ok(()); }
-    /// # let cuda = tensorheap::device::cuda::Cuda::new(0)?;
-    /// assert_eq!(cuda.alloc_pinned::<f32>(3)?.to_vec().len(), 3);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn to_vec(&self) -> Vec<T> {
         self.elements().to_vec()
     }

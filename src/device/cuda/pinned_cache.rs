@@ -2,14 +2,13 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ptr::{self, NonNull};
-use std::sync::Mutex;
 
 use bytemuck::Pod;
 use cudarc::driver::sys;
 
 use super::context::{Context, Event, call, or_exhausted, or_shut_down};
-use super::{Cuda, Pinned, bytes_of};
-use crate::sync::lock;
+use super::{Cuda, Pinned, bytes_of, library};
+use crate::sync::Lock;
 use crate::{Error, OutOfMemory, Result};
 
 /// The driver locks whole pages, so smaller blocks would save nothing.
@@ -19,6 +18,8 @@ const CLASSES_PER_DOUBLING: usize = 4;
 /// A request waits for a copy rather than pin more, once two or more dropped buffers of its size have queued
 /// copies and hold this much. More lets the host run further ahead of the device.
 const MAX_BUSY_BYTES: usize = 256 << 20;
+/// A request asks about this many queued copies. More finds a buffer behind a slower stream's, and takes longer.
+const SEARCH: usize = 8;
 
 fn size_class(bytes: usize) -> usize {
     let bytes = bytes.max(SMALLEST_BYTES);
@@ -71,7 +72,7 @@ pub struct PinnedStats {
 
 #[derive(Default)]
 struct Shelves {
-    /// By size, the longest dropped first.
+    /// By size: those with no copy, and then the longest dropped first.
     free: BTreeMap<usize, VecDeque<HostBlock>>,
     stats: PinnedStats,
 }
@@ -86,7 +87,7 @@ impl Shelves {
     /// An idle block, or else a busy one if it is time to wait.
     fn choose(&mut self, bytes: usize) -> Result<Option<HostBlock>> {
         let Some(shelf) = self.free.get(&bytes) else { return Ok(None) };
-        for (index, block) in shelf.iter().enumerate() {
+        for (index, block) in shelf.iter().enumerate().take(SEARCH) {
             if block.is_idle()? {
                 return Ok(self.take(bytes, index));
             }
@@ -103,18 +104,19 @@ impl Shelves {
 
 /// The lock is never held while waiting, pinning or unpinning.
 pub(super) struct PinnedCache {
-    shelves: Mutex<Shelves>,
+    shelves: Lock<Shelves>,
     context: Context,
 }
 
 impl PinnedCache {
     pub fn new(context: Context) -> Self {
-        Self { shelves: Mutex::default(), context }
+        Self { shelves: Lock::default(), context }
     }
 
     fn get(&self, requested: usize) -> Result<HostBlock> {
+        library::check_process()?;
         let bytes = size_class(requested);
-        let Some(mut block) = lock(&self.shelves).choose(bytes)? else {
+        let Some(mut block) = self.shelves.lock().choose(bytes)? else {
             return self.pin(bytes).or_else(|error| match error {
                 Error::OutOfMemory(_) => self.empty().and_then(|()| self.pin(bytes)),
                 error => Err(error),
@@ -138,19 +140,20 @@ impl PinnedCache {
         let start = NonNull::new(start.cast::<u8>()).ok_or_else(OutOfMemory::default)?;
         // SAFETY: these are the bytes just allocated.
         unsafe { start.write_bytes(0, bytes) };
-        lock(&self.shelves).stats.reserved_bytes += bytes;
+        self.shelves.lock().stats.reserved_bytes += bytes;
         Ok(HostBlock { start, bytes, busy_until: None })
     }
 
     pub fn put(&self, block: HostBlock) {
-        let mut shelves = lock(&self.shelves);
+        let mut shelves = self.shelves.lock();
         shelves.stats.cached_bytes += block.bytes;
-        shelves.free.entry(block.bytes).or_default().push_back(block);
+        let shelf = shelves.free.entry(block.bytes).or_default();
+        if block.busy_until.is_some() { shelf.push_back(block) } else { shelf.push_front(block) }
     }
 
     pub fn empty(&self) -> Result<()> {
         loop {
-            let Some(mut block) = lock(&self.shelves).take_any() else { return Ok(()) };
+            let Some(mut block) = self.shelves.lock().take_any() else { return Ok(()) };
             let start = block.start.as_ptr().cast();
             // SAFETY: no buffer has the block, and its last copy has finished.
             let unpin = |()| or_shut_down(unsafe { call!(self.context, cuMemFreeHost(start)) });
@@ -158,7 +161,7 @@ impl PinnedCache {
                 self.put(block);
                 return Err(error);
             }
-            lock(&self.shelves).stats.reserved_bytes -= block.bytes;
+            self.shelves.lock().stats.reserved_bytes -= block.bytes;
         }
     }
 }
@@ -176,13 +179,6 @@ impl Cuda {
     /// # Errors
     ///
     /// [`Error::OutOfMemory`] if the driver can pin no more even with the cache emptied, or the driver's error.
-    ///
-    /// ```
-    /// # if !standin_cuda::load() { return Ok(()); }
-    /// # let cuda = tensorheap::device::cuda::Cuda::new(0)?;
-    /// assert_eq!(cuda.alloc_pinned::<f32>(1000)?.len(), 1000);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn alloc_pinned<T: Pod>(&self, len: usize) -> Result<Pinned<T>> {
         const { assert!(align_of::<T>() <= 256, "pinned memory is aligned to 256 bytes") };
         let requested = bytes_of::<T>(len)?;
@@ -198,14 +194,7 @@ impl Cuda {
     }
 
     /// The figures of this moment, for pinned host memory.
-    ///
-    /// ```
-    /// # if !standin_cuda::load() { return Ok(()); }
-    /// # let cuda = tensorheap::device::cuda::Cuda::new(0)?;
-    /// assert_eq!(cuda.pinned_stats().reserved_bytes, 0);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn pinned_stats(&self) -> PinnedStats {
-        lock(&self.0.pinned.shelves).stats
+        self.0.pinned.shelves.lock().stats
     }
 }

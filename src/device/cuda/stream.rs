@@ -1,6 +1,6 @@
 //! Streams, and announcing to the allocator what is queued on them.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -8,47 +8,71 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use bytemuck::Pod;
 use cudarc::driver::{CudaStream, SyncOnDrop, sys};
 
-use super::context::{Context, call, outlast};
-use super::driver::{CudaDriver, unknown_capture};
+use super::context::{Context, PER_THREAD, WeakContext, call, is_default, outlast};
+use super::driver::CudaDriver;
+use super::guest::RawStream;
 use super::{Block, Buffer, Cuda, bytes_of};
-use crate::device::{self, Access, CachingAllocator};
+use crate::device::{Access, CachingAllocator, StreamHandle};
 use crate::{Error, Result};
-
-/// `CU_STREAM_PER_THREAD`. The two handles below it both mean the legacy default stream.
-const PER_THREAD: usize = 2;
-
-pub(super) fn is_default(stream: &CudaStream) -> bool {
-    stream.cu_stream().addr() <= PER_THREAD
-}
 
 thread_local! {
     /// cudarc's copy between devices tells its source the source's own stream, and then runs on the target's.
     /// The only sign is that another context is current. This is the device of such a source, so that the
     /// target, which is announced next, can have the host wait.
     static PEER_SOURCE: Cell<Option<usize>> = const { Cell::new(None) };
+    static OWN_STREAMS: RefCell<Vec<OwnStream>> = const { RefCell::new(Vec::new()) };
+}
+
+/// A per-thread stream that has used our memory. Nothing says that the legacy stream still comes after it once its
+/// thread has ended, so the thread waits for it as it ends.
+struct OwnStream(WeakContext);
+
+impl OwnStream {
+    /// False if the thread is ending already.
+    fn note(context: &Context) -> bool {
+        let note = |streams: &RefCell<Vec<Self>>| {
+            let mut streams = streams.borrow_mut();
+            if !streams.iter().any(|stream| stream.0.is(context)) {
+                streams.retain(|stream| stream.0.upgrade().is_some());
+                streams.push(Self(context.downgrade()));
+            }
+        };
+        OWN_STREAMS.try_with(note).is_ok()
+    }
+}
+
+impl Drop for OwnStream {
+    fn drop(&mut self) {
+        if let Some(context) = self.0.upgrade() {
+            let stream = std::ptr::without_provenance_mut(PER_THREAD);
+            // SAFETY: every thread has this stream.
+            let _ = outlast(|| unsafe { call!(context, cuStreamSynchronize(stream)) });
+        }
+    }
+}
+
+fn foreign_capture() -> Error {
+    Error::InvalidArgument("a stream is being captured outside `Stream::capture` and `Capture::fork`".into())
 }
 
 /// One stream as the allocator and as cudarc know it.
-pub(super) struct Lane {
-    pub core: device::Stream<CudaDriver>,
-    pub raw: Arc<CudaStream>,
+pub(super) struct KnownStream {
+    pub core: StreamHandle<CudaDriver>,
+    pub raw: RawStream,
     /// Whether the allocator takes it to be in a capture.
     pub in_scope: AtomicBool,
 }
 
-impl Lane {
-    pub fn new(allocator: &CachingAllocator<CudaDriver>, raw: Arc<CudaStream>) -> Arc<Self> {
+impl KnownStream {
+    pub fn new(allocator: &CachingAllocator<CudaDriver>, raw: RawStream) -> Arc<Self> {
         Arc::new(Self { core: allocator.add_stream(raw.clone()), raw, in_scope: AtomicBool::new(false) })
     }
 
     /// Refuses work unless the driver and the allocator agree on whether it will be captured. A graph begun
     /// through cudarc would outlive its memory, and work that runs while it is taken for captured is unordered.
     pub fn check_capture(&self, context: &Context) -> Result<()> {
-        if is_default(&self.raw) {
-            return Ok(());
-        }
         match (context.is_capturing(&self.raw)?, self.in_scope.load(Ordering::Acquire)) {
-            (true, false) => Err(unknown_capture()),
+            (true, false) => Err(foreign_capture()),
             (false, true) => Err(Error::InvalidArgument("the stream has dropped out of its capture".into())),
             _ => Ok(()),
         }
@@ -71,17 +95,17 @@ impl Lane {
 /// # Ok::<(), tensorheap::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Stream(Arc<Handle>);
+pub struct Stream(Arc<StreamInner>);
 
 /// Behind one count, since every buffer holds a clone.
-struct Handle {
-    lane: Arc<Lane>,
+struct StreamInner {
+    known: Arc<KnownStream>,
     cuda: Cuda,
 }
 
 impl Stream {
-    pub(super) fn new(cuda: Cuda, lane: Arc<Lane>) -> Self {
-        Self(Arc::new(Handle { lane, cuda }))
+    pub(super) fn new(cuda: Cuda, known: Arc<KnownStream>) -> Self {
+        Self(Arc::new(StreamInner { known, cuda }))
     }
 
     /// A buffer of `len` elements whose values are stale. A cache hit makes no driver call and never waits.
@@ -101,7 +125,7 @@ impl Stream {
     #[inline]
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
         const { assert!(align_of::<T>() <= 256, "device memory is aligned to 256 bytes") };
-        Ok(Buffer::new(self.lane().core.allocate(bytes_of::<T>(len)?)?, len, self.clone()))
+        Ok(Buffer::new(self.known().core.allocate(bytes_of::<T>(len)?)?, len, self.clone()))
     }
 
     /// A buffer of `len` zeros.
@@ -109,13 +133,6 @@ impl Stream {
     /// # Errors
     ///
     /// As [`alloc`](Self::alloc).
-    ///
-    /// ```
-    /// # if !standin_cuda::load() { return Ok(()); }
-    /// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
-    /// assert_eq!(stream.cudarc().clone_dtoh(&stream.alloc_zeros::<f32>(1)?)?, [0.0]);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn alloc_zeros<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
         let buffer = self.alloc(len)?;
         let block = buffer.block();
@@ -132,13 +149,6 @@ impl Stream {
     /// # Errors
     ///
     /// If that work, or the driver, fails.
-    ///
-    /// ```
-    /// # if !standin_cuda::load() { return Ok(()); }
-    /// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
-    /// stream.synchronize()?;
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream is alive.
         unsafe { call!(self.context(), cuStreamSynchronize(self.handle())) }
@@ -160,23 +170,16 @@ impl Stream {
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
     pub fn cudarc(&self) -> &Arc<CudaStream> {
-        &self.lane().raw
+        &self.known().raw
     }
 
     /// The allocator that this stream belongs to.
-    ///
-    /// ```
-    /// # if !standin_cuda::load() { return Ok(()); }
-    /// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
-    /// assert_eq!(stream.cuda().stats().allocated_bytes, 0);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn cuda(&self) -> &Cuda {
         &self.0.cuda
     }
 
-    pub(super) fn lane(&self) -> &Lane {
-        &self.0.lane
+    pub(super) fn known(&self) -> &KnownStream {
+        &self.0.known
     }
 
     pub(crate) fn context(&self) -> &Context {
@@ -196,27 +199,28 @@ impl Stream {
 
     /// Announces work that is about to be queued on this stream.
     pub(crate) fn announce(&self, block: &Block, access: Access) -> Result<()> {
-        self.lane().announce(self.context(), block, access)
+        self.known().announce(self.context(), block, access)
     }
 
     /// Announces work that cudarc is about to queue on any stream at all. The guard drops after that.
+    /// `None` if the work could race, and so must not reach the block.
     pub(super) fn announce_on<'a>(
         &self,
         stream: &'a CudaStream,
         block: &Block,
         access: Access,
-    ) -> SyncOnDrop<'a> {
-        let is_tracked = self.track(stream, block, access).unwrap_or_else(|_| {
-            // cudarc has no way to hear of a failure, and will queue the work: let it race with nothing.
-            // If this fails as well, the context is broken or the capture void, and the work never runs.
-            let _ = self.context().synchronize();
-            false
-        });
+    ) -> Option<SyncOnDrop<'a>> {
+        let is_tracked = match self.track(stream, block, access) {
+            Ok(is_tracked) => is_tracked,
+            // Someone else's capture is in the way, which a wait for the context would void.
+            Err(Error::InvalidArgument(_)) => return None,
+            Err(_) => self.context().synchronize().map(|()| false).ok()?,
+        };
         let device = self.cuda().context().ordinal();
         let may_be_source = access == Access::Read && !self.context().is_current();
         let source = PEER_SOURCE.replace(may_be_source.then_some(device));
         let is_peer_target = access == Access::Write && source.is_some_and(|source| source != device);
-        SyncOnDrop::Sync((!is_tracked || is_peer_target).then_some(stream))
+        Some(SyncOnDrop::Sync((!is_tracked || is_peer_target).then_some(stream)))
     }
 
     /// Orders `stream` after the work that it could race with. True if the allocator can follow it from there.
@@ -225,16 +229,20 @@ impl Stream {
         if *stream == **self.cudarc() {
             return self.announce(block, access).map(|()| true);
         }
-        if let Some(lane) = cuda.lane_of(stream) {
-            return lane.announce(context, block, access).map(|()| true);
+        if let Some(known) = cuda.find_stream(stream) {
+            return known.announce(context, block, access).map(|()| true);
         }
         // We hold only a borrow, so nothing can be recorded on the stream later. The default stream stands in.
-        let default = &cuda.0.default_lane;
+        let default = &cuda.0.default_stream;
         default.announce(context, block, access)?;
-        if *stream != *default.raw {
+        if *stream != **default.raw {
+            if stream.context() == cuda.context() && context.is_capturing(stream)? {
+                return Err(foreign_capture());
+            }
             context.order(stream, &default.raw)?;
         }
-        Ok(is_default(stream) && stream.context() == cuda.context())
+        let is_followed = is_default(stream) && stream.context() == cuda.context();
+        Ok(is_followed && (stream.cu_stream().addr() != PER_THREAD || OwnStream::note(context)))
     }
 
     /// For work that a graph must not repeat, such as any that uses memory of the host.
@@ -248,7 +256,7 @@ impl Stream {
 
 impl PartialEq for Stream {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0.lane, &other.0.lane)
+        Arc::ptr_eq(&self.0.known, &other.0.known)
     }
 }
 

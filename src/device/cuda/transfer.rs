@@ -1,6 +1,6 @@
 //! Copies between the host and the device that do not block the host.
 
-use super::context::{Event, call};
+use super::context::{Event, call, visit};
 use super::{Pinned, Stream, TransferSource, TransferTarget};
 use crate::Result;
 
@@ -63,6 +63,8 @@ impl Stream {
         if bytes == 0 {
             return Ok(Transfer(host));
         }
+        // cudarc's own pointers make their context current.
+        let _visit = visit()?;
         let mut done = Event::new(self.context())?;
         queue_copy(host.start(), bytes)?;
         if done.record(self.cudarc()).is_ok() {
@@ -97,15 +99,6 @@ impl<T> Transfer<T> {
     /// # Errors
     ///
     /// If the copy, or the driver, fails.
-    ///
-    /// ```
-    /// # if !standin_cuda::load() { return Ok(()); }
-    /// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
-    /// let transfer = stream.download(&stream.alloc_zeros::<u8>(9)?, stream.cuda().alloc_pinned(9)?)?;
-    /// stream.synchronize()?;
-    /// assert!(transfer.is_done()?);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn is_done(&self) -> Result<bool> {
         self.0.block.is_idle()
     }
@@ -115,14 +108,6 @@ impl<T> Transfer<T> {
     /// # Errors
     ///
     /// If the copy, or the driver, fails.
-    ///
-    /// ```
-    /// # if !standin_cuda::load() { return Ok(()); }
-    /// # let stream = tensorheap::device::cuda::Cuda::new(0)?.new_stream()?;
-    /// let transfer = stream.download(&stream.alloc_zeros::<u8>(2)?, stream.cuda().alloc_pinned(2)?)?;
-    /// assert_eq!(transfer.wait()?.to_vec(), [0, 0]);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn wait(mut self) -> Result<Pinned<T>> {
         self.0.block.wait()?;
         Ok(self.0)

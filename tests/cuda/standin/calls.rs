@@ -1,15 +1,14 @@
 //! Which calls reach the driver, and in which context.
 
-use cudarc::driver::{DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDrop, result, sys};
+use cudarc::driver::{DevicePtr, result};
 use standin_cuda::Spec;
 use tensorheap::device::cuda::Cuda;
 use tensorheap::tensor::Tensor;
 use tensorheap::{Error, Result};
 
-use crate::rig::{BIG, MIB, assert_marked, assert_nothing_is_left, both_kinds, launch, marked, plug, sample};
-
-const ANY_GRAPH_FLAGS: sys::CUgraphInstantiate_flags =
-    sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+use crate::rig::{
+    BIG, MIB, assert_marked, assert_nothing_is_left, both_kinds, launch, mark, marked, plug, sample,
+};
 
 #[test]
 fn a_cache_hit_and_a_free_make_no_driver_call() -> Result<()> {
@@ -113,64 +112,19 @@ fn another_devices_streams_and_tensors_are_refused() -> Result<()> {
 }
 
 #[test]
-fn a_capture_begun_behind_our_back_gets_none_of_our_memory() -> Result<()> {
-    let gpu = plug(Spec::default());
-    let stream = Cuda::new(gpu.ordinal())?.new_stream()?;
-    let mut buffer = marked(&stream, 1024, 1)?;
-    stream.cudarc().begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)?;
-    assert!(buffer.arg(&stream).is_err() && stream.alloc_zeros::<u8>(9).is_err());
-    assert!(stream.capture(|_| Ok(())).is_err());
-    assert_eq!(gpu.take_violation(), None);
-    // cudarc's own calls cannot be refused, so we void the capture, by the wait that it forbids.
-    stream.cudarc().memset_zeros(&mut buffer)?;
-    assert!(gpu.take_violation().is_some_and(|violation| violation.contains("capturing")));
-    assert!(stream.cuda().context().check_err().is_err());
-    // SAFETY: the stream is alive.
-    assert!(unsafe { result::stream::end_capture(stream.cudarc().cu_stream()) }.is_err());
-    assert_marked(&stream, &buffer, 1)
-}
-
-#[test]
-fn growing_does_not_void_another_librarys_capture() -> Result<()> {
-    for gpu in both_kinds().map(plug) {
-        let cuda = Cuda::new(gpu.ordinal())?;
-        let (ours, theirs) = (cuda.new_stream()?, cuda.context().new_stream()?);
-        theirs.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL)?;
-        drop((ours.alloc::<u8>(BIG)?, cuda.alloc_pinned::<u8>(9)?));
-        cuda.empty_cache()?;
-        assert_eq!(gpu.take_violation(), None);
-        // The thread is back in its own mode.
-        assert!(theirs.alloc_zeros::<u8>(1).is_err() && gpu.take_violation().is_some());
-        assert!(theirs.end_capture(ANY_GRAPH_FLAGS)?.is_some());
-    }
-    Ok(())
-}
-
-#[test]
-fn a_capture_ended_behind_our_back_runs_no_more_work() -> Result<()> {
-    let gpu = plug(Spec::default());
-    let stream = Cuda::new(gpu.ordinal())?.new_stream()?;
-    let outcome = stream.capture(|_| {
-        stream.cudarc().end_capture(ANY_GRAPH_FLAGS)?;
-        assert!(matches!(stream.alloc_zeros::<u8>(9), Err(Error::InvalidArgument(_))));
-        Ok(())
-    });
-    assert!(matches!(outcome, Err(Error::InvalidArgument(_))));
-    assert_marked(&stream, &marked(&stream, 1024, 1)?, 1)
-}
-
-/// The stand-in has no copy between devices, so these are the steps that cudarc takes before one.
-#[test]
-fn the_host_waits_for_a_copy_between_devices() -> Result<()> {
+fn a_copy_between_devices_comes_after_the_write_and_before_the_next_owner() -> Result<()> {
     let gpus = both_kinds().map(plug);
-    let (here, there) =
-        (Cuda::new(gpus[0].ordinal())?.new_stream()?, Cuda::new(gpus[1].ordinal())?.new_stream()?);
-    let (source, mut target) = (here.alloc::<u8>(9)?, there.alloc::<u8>(9)?);
-    for (current, waits) in [(&there, true), (&here, false)] {
-        current.cuda().context().bind_to_thread()?;
-        let _source = source.device_ptr(source.stream());
-        assert_eq!(matches!(target.device_ptr_mut(there.cudarc()).1, SyncOnDrop::Sync(Some(_))), waits);
-    }
+    let (here, there) = (Cuda::new(gpus[0].ordinal())?, Cuda::new(gpus[1].ordinal())?.new_stream()?);
+    let (home, writer) = (here.new_stream()?, here.new_stream()?);
+    let (mut source, mut target) = (home.alloc(1024)?, there.alloc(1024)?);
+    mark(writer.cudarc(), &mut source, 1)?;
+    there.cudarc().memcpy_dtod(&source, &mut target)?;
+    mark(home.cudarc(), &mut source, 2)?;
+    assert_marked(&there, &target, 1)?;
+
+    // Another device's stream may also be named to the buffer.
+    drop(source.device_ptr(there.cudarc()));
+    assert_eq!(gpus[0].report().queued, 0);
     Ok(())
 }
 

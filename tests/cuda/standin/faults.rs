@@ -1,6 +1,6 @@
 //! The driver fails.
 
-use standin_cuda::{DEINITIALIZED, OUT_OF_MEMORY, Spec};
+use standin_cuda::{DEINITIALIZED, ILLEGAL_ADDRESS, OUT_OF_MEMORY, Spec};
 use tensorheap::device::cuda::Cuda;
 use tensorheap::tensor::Tensor;
 use tensorheap::{Error, Result};
@@ -68,6 +68,26 @@ fn job_with_fault(spec: Spec, calls: u64, code: u32) -> Option<&'static str> {
         assert_nothing_is_left(&gpu);
     }
     Some(call)
+}
+
+#[test]
+fn a_sticky_error_at_any_call_is_reported_and_nothing_hangs() {
+    for spec in both_kinds() {
+        for calls in 0.. {
+            let gpu = plug(spec);
+            let cuda = Cuda::new(gpu.ordinal()).unwrap();
+            gpu.fail_after(calls, ILLEGAL_ADDRESS);
+            let outcome = job(&cuda);
+            if gpu.heal().is_none() {
+                break;
+            }
+            let outcome = outcome.and_then(|()| job(&cuda));
+            assert!(
+                matches!(outcome, Err(Error::Driver { code: ILLEGAL_ADDRESS, .. })),
+                "{calls}: {outcome:?}"
+            );
+        }
+    }
 }
 
 #[test]

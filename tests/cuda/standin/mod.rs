@@ -3,4 +3,5 @@
 mod borrowed;
 mod calls;
 mod faults;
+mod guest;
 mod strictness;

@@ -176,3 +176,37 @@ fn work_across_two_neighbouring_allocations_is_caught() {
     write(second - 4, &bare.a);
     bare.caught("two allocations");
 }
+
+#[test]
+fn a_stream_that_only_waits_looks_idle() {
+    let mut bare = Bare::new();
+    bare.a.memset_zeros(&mut bare.bytes).unwrap();
+    bare.b.join(&bare.a).unwrap();
+    // SAFETY: the streams are alive.
+    let are_idle =
+        [&bare.a, &bare.b].map(|it| unsafe { sys::cuStreamQuery(it.cu_stream()) }.result().is_ok());
+    assert_eq!(are_idle, [false, true]);
+}
+
+#[test]
+fn the_legacy_stream_voids_the_capture_of_a_blocking_one() {
+    let bare = Bare::new();
+    let (legacy, blocking) = (bare.a.context().default_stream(), bare.a.context().per_thread_stream());
+    blocking.begin_capture(CU_STREAM_CAPTURE_MODE_RELAXED).unwrap();
+    assert_eq!(legacy.record_event(None).unwrap_err().0, sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
+    assert_eq!(
+        blocking.capture_status(),
+        Ok(sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_INVALIDATED)
+    );
+    // SAFETY: the stream is alive.
+    let ended = unsafe { result::stream::end_capture(blocking.cu_stream()) };
+    assert_eq!(ended.unwrap_err().0, sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+}
+
+#[test]
+fn a_write_under_another_devices_copy_is_caught() {
+    let (mut source, mut target) = (Bare::new(), Bare::new());
+    target.a.memcpy_dtod(&source.bytes, &mut target.bytes).unwrap();
+    source.a.memset_zeros(&mut source.bytes).unwrap();
+    source.caught("unordered");
+}

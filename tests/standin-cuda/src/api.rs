@@ -8,11 +8,11 @@ use std::mem::MaybeUninit;
 use std::slice;
 use std::sync::Arc;
 
-use crate::DEVICE_NAME;
 use crate::device::{self, Device, Handle, Work, handle, owner};
 use crate::memory::Kind;
 use crate::ptx::{self, Launch};
-use crate::status::{INVALID_CONTEXT, INVALID_DEVICE, NOT_FOUND, Outcome, Refusal, require};
+use crate::status::{NOT_FOUND, Outcome, Refusal, require};
+use crate::{DEVICE_NAME, VERSION_VARIABLE};
 
 type Out<'a, T> = &'a mut MaybeUninit<T>;
 
@@ -30,9 +30,7 @@ macro_rules! calls {
     ($(fn $name:ident($($argument:ident: $kind:ty),*) on $ordinal:expr => |$device:pat_param| $body:expr;)*) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($argument: $kind),*) -> u32 {
-            let Some(ordinal) = $ordinal else { return INVALID_CONTEXT };
-            let Some(mut device) = device::lock(ordinal) else { return INVALID_DEVICE };
-            device.serve(stringify!($name), |$device| {
+            device::serve($ordinal, stringify!($name), |$device| {
                 $body;
                 Ok(())
             })
@@ -50,6 +48,12 @@ fn numbered(device: c_int) -> Option<usize> {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuInit(_flags: u32) -> u32 {
+    0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDriverGetVersion(version: Out<c_int>) -> u32 {
+    version.write(std::env::var(VERSION_VARIABLE).map_or(12_090, |text| text.parse().unwrap()));
     0
 }
 
@@ -97,9 +101,11 @@ calls! {
     fn cuDeviceGetAttribute(out: Out<c_int>, which: u32, ordinal: c_int) on numbered(ordinal) => |device| {
         const MULTIPROCESSOR_COUNT: u32 = 16;
         const VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: u32 = 102;
+        const GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED: u32 = 110;
         out.write(match which {
             MULTIPROCESSOR_COUNT => 1,
             VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED => device.memory.spec.granularity.is_some().into(),
+            GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED => device.memory.spec.has_rdma.into(),
             _ => 0,
         })
     };
@@ -110,7 +116,10 @@ calls! {
     fn cuDevicePrimaryCtxRelease_v2(ordinal: c_int) on numbered(ordinal) => |device| {
         device.context_references = device.context_references.checked_sub(1).ok_or("not retained")?
     };
-    fn cuCtxSynchronize() on current() => |device| device.wait_for(&device.streams.all_work()?);
+    fn cuCtxSynchronize() on current() => |device| {
+        let work = device.streams.all_work()?;
+        device.wait_for(&work)
+    };
 }
 
 /// `CUmemLocation`.
@@ -126,6 +135,9 @@ struct Properties {
     kind: u32,
     handle_types: u32,
     location: Location,
+    win32_metadata: usize,
+    compression: u8,
+    is_rdma_capable: u8,
 }
 
 /// `CUmemAccessDesc`.
@@ -143,9 +155,19 @@ impl Device {
 
     fn memory_call(&mut self) -> Outcome<&mut Self> {
         self.memory_calls += 1;
-        let is_allowed = CAPTURE_MODE.get() == RELAXED || self.streams.allows_allocation();
-        require(is_allowed, "a capture that is not relaxed forbids memory calls")?;
+        self.unsafe_call()
+    }
+
+    fn unsafe_call(&mut self) -> Outcome<&mut Self> {
+        let is_allowed = CAPTURE_MODE.get() == RELAXED || self.streams.are_captures_relaxed();
+        require(is_allowed, "a capture that is not relaxed forbids memory calls and queries")?;
         Ok(self)
+    }
+
+    fn may_block(&mut self) {
+        if self.memory.spec.maps_block {
+            self.run(|_| true);
+        }
     }
 
     fn allocate(&mut self, kind: Kind, len: usize) -> Outcome<u64> {
@@ -196,13 +218,17 @@ calls! {
         out.write(device.memory.granularity()?)
     };
     fn cuMemAddressReserve(out: Out<u64>, len: usize, alignment: usize, _hint: u64, _flags: u64)
-    on current() => |device| out.write(device.memory.reserve(len, alignment)?);
-    fn cuMemAddressFree(address: u64, len: usize) on current() => |device| device.memory.unreserve(address, len)?;
+    on current() => |device| out.write(device.memory_call()?.memory.reserve(len, alignment)?);
+    fn cuMemAddressFree(address: u64, len: usize) on current() => |device| {
+        device.memory_call()?.memory.unreserve(address, len)?
+    };
     fn cuMemCreate(out: Out<Handle>, len: usize, properties: &Properties, flags: u64) on current() => |device| {
         const PINNED: u32 = 1;
         require(properties.kind == PINNED && properties.handle_types == 0 && flags == 0, "odd properties")?;
         device.memory_call()?.is_at(&properties.location)?;
-        device.memory.create(*out.write(device.new_handle()), len)?
+        require(properties.is_rdma_capable == 0 || device.memory.spec.has_rdma, "the device lacks RDMA")?;
+        device.memory.create(*out.write(device.new_handle()), len)?;
+        device.rdma_handles += u64::from(properties.is_rdma_capable)
     };
     fn cuMemRelease(physical: Handle) on current() => |device| device.memory_call()?.memory.release(physical)?;
     fn cuMemMap(address: u64, len: usize, offset: usize, physical: Handle, flags: u64) on current() => |device| {
@@ -212,11 +238,12 @@ calls! {
     fn cuMemSetAccess(address: u64, len: usize, access: &Access, count: usize) on current() => |device| {
         const READ_WRITE: u32 = 3;
         require(count == 1 && access.flags == READ_WRITE, "only reading and writing by one device is known")?;
-        device.is_at(&access.location)?;
+        device.memory_call()?.is_at(&access.location)?;
+        device.may_block();
         device.memory.set_access(address, len, device.now)?
     };
     fn cuMemUnmap(address: u64, len: usize) on current() => |device| {
-        device.memory_call()?;
+        device.memory_call()?.may_block();
         device.memory.unmap(address, len, &device.streams.seen)?
     };
 }
@@ -229,11 +256,8 @@ calls! {
     fn cuStreamDestroy_v2(stream: Handle) on current() => |device| device.streams.destroy(stream)?;
     fn cuStreamSynchronize(stream: Handle) on current() => |device| device.synchronize(stream)?;
     fn cuStreamQuery(stream: Handle) on current() => |device| {
-        let work = device.streams.work_on(stream)?;
+        let work = device.unsafe_call()?.streams.own_work(stream)?;
         device.streams.query(&work)?
-    };
-    fn cuStreamWaitEvent(stream: Handle, event: Handle, _flags: u32) on current() => |device| {
-        device.streams.wait(stream, event)?
     };
     fn cuEventCreate(out: Out<Handle>, _flags: u32) on current() => |device| {
         device.streams.create_event(*out.write(device.new_handle()))
@@ -243,6 +267,7 @@ calls! {
         device.streams.record(event, stream, device.now)?
     };
     fn cuEventQuery(event: Handle) on owner(event) => |device| {
+        device.unsafe_call()?;
         device.streams.query(&device.streams.work_before(event)?)?
     };
     fn cuEventSynchronize(event: Handle) on owner(event) => |device| {
@@ -327,14 +352,13 @@ calls! {
         device.graphs.insert(*out.write(device.new_handle()), work)
     };
     fn cuStreamIsCapturing(stream: Handle, status: Out<u32>) on current() => |device| {
-        status.write(device.streams.capture_of(stream)?.is_some().into())
+        status.write(device.streams.capture_status(stream)?)
     };
     fn cuStreamGetCaptureInfo_v2(
         stream: Handle, status: Out<u32>, id: Out<u64>, _graph: usize, _nodes: usize, _count: usize
     ) on current() => |device| {
-        let capture = device.streams.capture_of(stream)?;
-        status.write(capture.is_some().into());
-        id.write(capture.unwrap_or(0))
+        status.write(device.streams.capture_status(stream)?);
+        id.write(device.streams.capture_of(stream)?.unwrap_or(0))
     };
     fn cuGraphInstantiateWithFlags(out: Out<Handle>, graph: Handle, _flags: u64) on current() => |device| {
         let work = device.graphs.get(&graph).ok_or("no such graph")?.clone();

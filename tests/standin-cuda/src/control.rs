@@ -2,6 +2,7 @@
 //! nothing here owns memory.
 
 use crate::device::{self, Device};
+use crate::status::DEINITIALIZED;
 
 /// A kind of device.
 #[derive(Clone, Copy, Debug)]
@@ -12,11 +13,21 @@ pub struct Spec {
     pub granularity: Option<usize>,
     /// Whether work runs as soon as it is queued, as on a GPU that keeps up with the host.
     pub is_eager: bool,
+    /// Whether setting access and unmapping let all queued work run first, which `cuda.h` allows.
+    pub maps_block: bool,
+    /// Whether network cards can register memory from the virtual memory calls.
+    pub has_rdma: bool,
 }
 
 impl Default for Spec {
     fn default() -> Self {
-        Self { capacity_bytes: 8 << 30, granularity: Some(2 << 20), is_eager: false }
+        Self {
+            capacity_bytes: 8 << 30,
+            granularity: Some(2 << 20),
+            is_eager: false,
+            maps_block: false,
+            has_rdma: true,
+        }
     }
 }
 
@@ -25,10 +36,12 @@ impl Default for Spec {
 pub struct Report {
     /// The number of calls so far, which also serves as the time.
     pub now: u64,
-    /// Calls that create, map, unmap or release memory.
+    /// Calls for memory and its addresses.
     pub memory_calls: u64,
     /// Calls in which the host waits for the device.
     pub host_waits: u64,
+    /// Handles that were created for network cards to register.
+    pub rdma_handles: u64,
     /// Pieces of work that have not run.
     pub queued: usize,
     /// Kernels that have run.
@@ -68,7 +81,7 @@ extern "C" fn standin_control(ordinal: usize, command: &Command, report: &mut Re
             device.fault = fault;
             device.failed_call = None;
         }
-        Command::Deinitialize => device.deinitialized = true,
+        Command::Deinitialize => device.sticky = Some(DEINITIALIZED),
         Command::TakeViolation => report.violation = device.violation.take().map(|text| &*text.leak()),
     }
 }
@@ -78,6 +91,7 @@ fn describe(device: &Device) -> Report {
         now: device.now,
         memory_calls: device.memory_calls,
         host_waits: device.host_waits,
+        rdma_handles: device.rdma_handles,
         queued: device.streams.queue.len(),
         kernels: device.kernels,
         held_bytes: device.memory.held_bytes,

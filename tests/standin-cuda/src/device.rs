@@ -7,8 +7,9 @@ use crate::blas::Product;
 use crate::clock::{Clock, Moment};
 use crate::control::Spec;
 use crate::memory::{Kind, Memory};
+use crate::peers::Debt;
 use crate::ptx::{Kernel, Launch};
-use crate::status::{DEINITIALIZED, INVALID_VALUE, Outcome, Refusal};
+use crate::status::{ILLEGAL_ADDRESS, INVALID_CONTEXT, INVALID_DEVICE, INVALID_VALUE, Outcome, Refusal};
 use crate::streams::{Captured, Queued, Streams};
 
 /// Devices are never unplugged, so an ordinal is never used twice.
@@ -29,6 +30,22 @@ pub(crate) fn count() -> usize {
 pub(crate) fn lock(ordinal: usize) -> Option<MutexGuard<'static, Device>> {
     let device = *DEVICES.read().unwrap().get(ordinal)?;
     Some(device.lock().unwrap())
+}
+
+/// Serves a call on a device, and tells the others what the host has learnt of their work.
+pub(crate) fn serve(
+    ordinal: Option<usize>,
+    name: &'static str,
+    call: impl FnOnce(&mut Device) -> Outcome,
+) -> u32 {
+    let Some(ordinal) = ordinal else { return INVALID_CONTEXT };
+    let Some(mut device) = lock(ordinal) else { return INVALID_DEVICE };
+    let status = device.serve(name, call);
+    let Device { debts, streams, .. } = &mut *device;
+    let paid: Vec<_> = debts.extract_if(.., |debt| streams.seen.has(debt.tick)).collect();
+    drop(device);
+    paid.iter().for_each(|debt| lock(debt.ordinal).unwrap().streams.seen.join(&debt.work));
+    status
 }
 
 /// Names a context, stream, event, module, function, graph or physical allocation, and tells its device.
@@ -87,10 +104,13 @@ pub(crate) struct Device {
     pub now: u64,
     pub memory_calls: u64,
     pub host_waits: u64,
+    pub rdma_handles: u64,
     pub kernels: u64,
     pub fault: Option<(u64, u32)>,
     pub failed_call: Option<&'static str>,
-    pub deinitialized: bool,
+    /// What every call answers from now on.
+    pub sticky: Option<u32>,
+    pub debts: Vec<Debt>,
     pub violation: Option<String>,
 }
 
@@ -103,12 +123,17 @@ impl Device {
     /// Serves one call of the driver's interface, unless a fault is due.
     pub fn serve(&mut self, name: &'static str, call: impl FnOnce(&mut Self) -> Outcome) -> u32 {
         self.now += 1;
-        if self.deinitialized {
-            return DEINITIALIZED;
+        if let Some(code) = self.sticky {
+            return code;
         }
         match self.fault.take() {
             Some((0, code)) => {
                 self.failed_call = Some(name);
+                if code == ILLEGAL_ADDRESS {
+                    self.sticky = Some(code);
+                    self.streams.queue.clear();
+                    return code;
+                }
                 // A capture ends even if it fails to give a graph.
                 if name != "cuStreamEndCapture" {
                     return code;
@@ -146,6 +171,14 @@ impl Device {
     }
 
     pub fn submit(&mut self, stream: Handle, work: Work) -> Outcome {
+        if let Work::Set { to: 0, .. }
+        | Work::Store { to: 0, .. }
+        | Work::Fetch { from: 0, .. }
+        | Work::Copy { to: 0, .. }
+        | Work::Copy { from: 0, .. } = work
+        {
+            return Err(Refusal::Code(INVALID_VALUE));
+        }
         self.streams.submit(stream, work, self.now, self.now)
     }
 

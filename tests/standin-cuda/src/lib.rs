@@ -17,6 +17,7 @@ mod control;
 mod device;
 mod memory;
 mod pages;
+mod peers;
 mod ptx;
 mod status;
 mod streams;
@@ -26,10 +27,13 @@ use std::sync::OnceLock;
 
 use control::Command;
 pub use control::{Report, Spec};
-pub use status::{DEINITIALIZED, OUT_OF_MEMORY};
+pub use status::{DEINITIALIZED, ILLEGAL_ADDRESS, OUT_OF_MEMORY};
 
 /// What `cuDeviceGetName` says, by which a test knows which driver it got.
 pub const DEVICE_NAME: &str = "tensorheap stand-in";
+
+/// The variable that sets what `cuDriverGetVersion` says, such as 11040.
+pub const VERSION_VARIABLE: &str = "STANDIN_CUDA_VERSION";
 
 /// Makes the stand-in this process's CUDA driver, with a device 0 for examples to share. Call it before
 /// cudarc's first call. Returns false on the platforms that have no stand-in.

@@ -9,8 +9,11 @@ pub(crate) const INVALID_DEVICE: u32 = 101;
 pub(crate) const INVALID_CONTEXT: u32 = 201;
 pub(crate) const NOT_FOUND: u32 = 500;
 pub(crate) const NOT_READY: u32 = 600;
+/// `CUDA_ERROR_ILLEGAL_ADDRESS`. It is sticky: the device runs nothing more, and every later call gives it.
+pub const ILLEGAL_ADDRESS: u32 = 700;
 pub(crate) const CAPTURE_INVALIDATED: u32 = 901;
 pub(crate) const CAPTURE_UNJOINED: u32 = 904;
+pub(crate) const CAPTURE_IMPLICIT: u32 = 906;
 
 #[derive(Debug)]
 pub(crate) enum Refusal {

@@ -1,15 +1,20 @@
 //! Streams, events and capture: what is queued, and in which order it must run.
 
+use std::cell::Cell;
 use std::collections::{BTreeSet, HashMap};
-use std::thread::{self, ThreadId};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::clock::{Clock, Moment, Tick};
 use crate::device::{Handle, Work, handle};
-use crate::status::{CAPTURE_INVALIDATED, CAPTURE_UNJOINED, NOT_READY, Outcome, Refusal, require};
+use crate::status::{
+    CAPTURE_IMPLICIT, CAPTURE_INVALIDATED, CAPTURE_UNJOINED, NOT_READY, Outcome, Refusal, require,
+};
 
 const NULL: Handle = 0;
 const LEGACY: Handle = 1;
 const PER_THREAD: Handle = 2;
+/// `CU_STREAM_CAPTURE_STATUS_INVALIDATED`.
+const INVALIDATED: u32 = 2;
 
 #[derive(Debug)]
 pub(crate) struct Queued {
@@ -27,14 +32,26 @@ pub(crate) struct Captured {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Name {
     Legacy,
-    PerThread(ThreadId),
+    PerThread(u64),
     Created(Handle),
+}
+
+/// std's own ids cannot be had while a thread ends.
+fn this_thread() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    thread_local!(static NUMBER: Cell<u64> = const { Cell::new(0) });
+    if NUMBER.get() == 0 {
+        NUMBER.set(NEXT.fetch_add(1, Ordering::Relaxed));
+    }
+    NUMBER.get()
 }
 
 #[derive(Debug, Default)]
 struct Stream {
     /// All that its next work is ordered after.
     clock: Clock,
+    /// Its last work, and all that this is ordered after.
+    last_work: Clock,
     /// Takes turns with the legacy default stream.
     blocking: bool,
     capture: Option<u64>,
@@ -51,7 +68,7 @@ enum Event {
 #[derive(Debug)]
 struct Capture {
     origin: usize,
-    /// Allocation calls are allowed meanwhile.
+    /// Memory calls and queries are allowed meanwhile.
     relaxed: bool,
     is_void: bool,
     work: Vec<Captured>,
@@ -99,7 +116,7 @@ impl Streams {
     pub fn index(&mut self, stream: Handle) -> Outcome<usize> {
         let name = match stream {
             NULL | LEGACY => Name::Legacy,
-            PER_THREAD => Name::PerThread(thread::current().id()),
+            PER_THREAD => Name::PerThread(this_thread()),
             _ => Name::Created(stream),
         };
         match (self.alive.get(&name), name) {
@@ -107,6 +124,43 @@ impl Streams {
             (None, Name::Created(_)) => Err("the stream is destroyed, or of another context".into()),
             (None, _) => Ok(self.add(name, true)),
         }
+    }
+
+    /// The captures that any use of this stream would void: for the legacy stream, those of blocking streams.
+    fn crossed_captures(&self, stream: Handle) -> Vec<u64> {
+        self.all
+            .iter()
+            .filter(|other| stream <= LEGACY && other.blocking)
+            .filter_map(|it| it.capture)
+            .collect()
+    }
+
+    /// The index of a stream that is being put to use.
+    fn used(&mut self, stream: Handle) -> Outcome<usize> {
+        let crossed = self.crossed_captures(stream);
+        crossed.iter().for_each(|capture| self.captures.get_mut(capture).unwrap().is_void = true);
+        match self.capture_status(stream)? {
+            INVALIDATED => Err(Refusal::Code(CAPTURE_INVALIDATED)),
+            _ => self.index(stream),
+        }
+    }
+
+    /// A `CUstreamCaptureStatus`.
+    pub fn capture_status(&mut self, stream: Handle) -> Outcome<u32> {
+        if !self.crossed_captures(stream).is_empty() {
+            return Err(Refusal::Code(CAPTURE_IMPLICIT));
+        }
+        Ok(self.capture_of(stream)?.map_or(0, |id| if self.captures[&id].is_void { INVALIDATED } else { 1 }))
+    }
+
+    /// The moment of work that another device does here, at once, after `work`.
+    pub fn visit(&mut self, work: &Clock, now: u64) -> Moment {
+        let (tick, mut after) = (Tick { stream: self.all.len(), count: 1 }, self.seen.clone());
+        self.all.push(Stream::default());
+        self.done.add(tick);
+        after.join(work);
+        after.add(tick);
+        Moment { tick, after, named_at: now }
     }
 
     /// Orders the stream after what the host has seen, and after what the legacy stream's rules add.
@@ -124,7 +178,7 @@ impl Streams {
     }
 
     pub fn submit(&mut self, stream: Handle, work: Work, at: u64, named_at: u64) -> Outcome {
-        let index = self.index(stream)?;
+        let index = self.used(stream)?;
         if let Some(capture) = self.all[index].capture {
             require(!matches!(work, Work::Store { .. } | Work::Fetch { .. }), "pageable memory is captured")?;
             let captured = &mut self.captures.get_mut(&capture).unwrap().work;
@@ -138,6 +192,7 @@ impl Streams {
         let tick = Tick { stream: index, count: clock.count(index) + 1 };
         clock.add(tick);
         let moment = Moment { tick, after: clock.clone(), named_at };
+        self.all[index].last_work = moment.after.clone();
         self.queue.push(Queued { work, moment, at });
         Ok(())
     }
@@ -148,11 +203,18 @@ impl Streams {
             self.void_captures();
             return Err("the stream is capturing".into());
         }
-        let index = self.index(stream)?;
+        let index = self.used(stream)?;
         Ok(self.catch_up(index).clone())
     }
 
-    pub fn all_work(&self) -> Outcome<Clock> {
+    /// What a query of `stream` asks about. `cuda.h` does not say that a wait at its end counts, so it does not.
+    pub fn own_work(&mut self, stream: Handle) -> Outcome<Clock> {
+        self.work_on(stream)?;
+        self.index(stream).map(|index| self.all[index].last_work.clone())
+    }
+
+    pub fn all_work(&mut self) -> Outcome<Clock> {
+        self.void_captures();
         require(self.captures.is_empty(), "a stream is capturing")?;
         let mut clock = Clock::default();
         self.all.iter().for_each(|stream| clock.join(&stream.clock));
@@ -201,7 +263,7 @@ impl Streams {
     }
 
     pub fn wait(&mut self, stream: Handle, event: Handle) -> Outcome {
-        let index = self.index(stream)?;
+        let index = self.used(stream)?;
         match (self.event(event)?, self.all[index].capture) {
             (&Event::Captured(capture, ref before), own) => {
                 require(self.captures.contains_key(&capture), "the event's capture has ended")?;
@@ -228,7 +290,7 @@ impl Streams {
         self.captures.values_mut().for_each(|capture| capture.is_void = true);
     }
 
-    pub fn allows_allocation(&self) -> bool {
+    pub fn are_captures_relaxed(&self) -> bool {
         self.captures.values().all(|capture| capture.relaxed)
     }
 

@@ -5,13 +5,17 @@
 //! on the set alone and not on its history, which is what lets repeating steps repeat their addresses.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU32;
 
-use super::GRAIN;
-use super::spans::SpanId;
-
-/// Each power of two has `1 << BIN_BITS` bins. More make trees shallower and pools larger.
+/// Sizes are rounded up to this, as in PyTorch. Less would break the alignment that kernels assume.
+pub const GRAIN: usize = 512;
+/// Each power of two has `1 << BIN_BITS` bins. More make trees shallower and sets larger.
 const BIN_BITS: u32 = 5;
 const MAX_BINS: usize = (u64::BITS as usize) << BIN_BITS;
+
+/// A span's place in the table of spans, counted from 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SpanId(pub NonZeroU32);
 
 /// A span's size and address, as one number that sorts by size first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -62,7 +66,7 @@ impl Bin {
 }
 
 #[derive(Default)]
-pub struct Pool {
+pub struct FreeSet {
     /// Bit `w` is set if `occupied[w]` is not 0.
     summary: u64,
     /// A bit for each bin that is not empty.
@@ -71,7 +75,7 @@ pub struct Pool {
     bins: Vec<Bin>,
 }
 
-impl Pool {
+impl FreeSet {
     #[inline]
     pub fn insert(&mut self, key: Key, id: SpanId) {
         let index = key.bin();
@@ -108,8 +112,12 @@ impl Pool {
 
     /// The spans of at least `size` bytes, best fit first.
     pub fn fits(&self, size: usize) -> impl Iterator<Item = SpanId> {
-        let next = |&(Key(key), _): &Entry| self.first_from(Key(key + 1));
-        std::iter::successors(self.first_from(Key::new(size, 0)), next).map(|(_, id)| id)
+        let mut least = Key::new(size, 0);
+        std::iter::from_fn(move || {
+            let (Key(key), id) = self.first_from(least)?;
+            least = Key(key + 1);
+            Some(id)
+        })
     }
 
     /// The spans of at least `size` bytes, largest first.
