@@ -19,6 +19,20 @@ fn json_has_the_allocators_figures() {
 }
 
 #[test]
+fn the_driver_time_is_called_a_model_and_stands_beside_pytorchs() {
+    let (folder, trace) = (Folder::new(), "event,id,bytes\nalloc,0,4000000\n");
+    let report = folder.pipe(trace, "replay --device simulated --capacity 10MiB").report();
+    assert_has(
+        &report,
+        &["modelled driver time", "tensorheap 4.00 MiB 6 0.1 ms", "PyTorch, default runs out"],
+    );
+    let figures = folder.pipe(trace, "replay --device simulated --json").json();
+    assert_includes(&figures, json!({ "modelled_driver_us": 138, "event_calls": 0 }));
+    let expected = json!({ "fits": true, "peak_reserved_bytes": 20 << 20, "modelled_driver_us": 69 });
+    assert_includes(&figures["pytorch"]["expandable"], expected);
+}
+
+#[test]
 fn an_80_gb_job_needs_no_memory() {
     let trace = "event,id,bytes\nalloc,0,39000000000\nalloc,1,40000000000\n";
     let report = Folder::new().pipe(trace, "replay --device SIMULATED --capacity 80GB").report();
