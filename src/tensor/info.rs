@@ -66,7 +66,7 @@ macro_rules! optimize {
         /// The same values, 64-byte aligned, contiguous and compact: a clone if they already are, or a copy.
         ///
         /// # Panics
-        /// If the memory is exhausted.
+        /// If the memory is exhausted, or the view splits the bytes of packed elements.
         ///
         /// ```
         /// let tensor = tensorheap::tensor::Tensor::<f32>::zeros(&[8, 8]);
@@ -87,7 +87,8 @@ macro_rules! optimize {
         /// As [`Self::optimize`], but copies no more than `limit_bytes`.
         ///
         /// # Errors
-        /// [`Error::OutOfMemory`](crate::Error::OutOfMemory) if the copy is above the limit or does not fit.
+        /// [`Error::OutOfMemory`](crate::Error::OutOfMemory) if the copy is above the limit or does not fit;
+        /// also for a view that splits the bytes of packed elements.
         #[doc(alias = "try_optimize_memory")]
         pub fn try_optimize(&self, limit_bytes: usize) -> Result<Self> {
             match self.memory_info().logical_bytes {

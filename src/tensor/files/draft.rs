@@ -6,7 +6,7 @@
 use crate::Result;
 use std::cell::RefCell;
 use std::collections::BTreeSet;
-use std::fs::{self, DirEntry, File, TryLockError};
+use std::fs::{self, DirEntry, File, Metadata, TryLockError};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, BufWriter, ErrorKind, Write};
 use std::path::{Path, PathBuf};
@@ -48,7 +48,7 @@ pub(super) fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<
 
     let draft = tempfile::Builder::new().prefix(&prefix).suffix(SUFFIX).make_in(folder, create_locked)?;
     if let Some(old) = old {
-        draft.as_file().set_permissions(old.permissions())?;
+        inherit_access(draft.as_file(), &old)?;
     }
     write_to(draft.as_file())?;
     sync(draft.as_file())?;
@@ -68,6 +68,20 @@ fn create_locked(path: &Path) -> io::Result<File> {
     let is_lost = matches!(file.try_lock(), Err(TryLockError::WouldBlock)) || !fs::exists(path)?;
     // This error asks for a new name.
     if is_lost { Err(ErrorKind::AlreadyExists.into()) } else { Ok(file) }
+}
+
+fn inherit_access(draft: &File, old: &Metadata) -> io::Result<()> {
+    #[cfg(unix)]
+    {
+        use std::os::unix::fs::{MetadataExt, fchown};
+        // Only root may set the owner, and only a member the group.
+        _ = fchown(draft, Some(old.uid()), Some(old.gid())).or_else(|_| fchown(draft, None, Some(old.gid())));
+    }
+    // Some file systems give all files the same, and refuse to set even those.
+    if draft.metadata()?.permissions() == old.permissions() {
+        return Ok(());
+    }
+    draft.set_permissions(old.permissions())
 }
 
 /// Some file systems cannot sync, and say so. Saving there is still better than not saving.

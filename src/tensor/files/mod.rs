@@ -2,7 +2,7 @@
 //!
 //! [`Safetensors`] opens them all, by their content. A header is checked against the file's length before
 //! anything is allocated for it. A save is on the disk when it returns, and one that fails or is killed leaves
-//! the old file whole.
+//! a whole file: the old one, unless the new one had just taken its place.
 //!
 //! ```
 //! use tensorheap::tensor::{Tensor, files};

@@ -43,6 +43,19 @@ fn saving_follows_a_link_and_keeps_the_permissions() {
 
 #[test]
 #[cfg(unix)]
+fn saving_keeps_whom_the_permissions_are_about() {
+    use std::os::unix::fs::{MetadataExt, chown};
+    let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+    let owners = || fs::metadata(&path).map(|file| (file.uid(), file.gid())).unwrap();
+    // Only root can give a file away.
+    _ = chown(&path, Some(1234), Some(5678));
+    let before = owners();
+    save_npy(&path, &Tensor::<u8>::zeros(&[3])).unwrap();
+    assert_eq!(owners(), before);
+}
+
+#[test]
+#[cfg(unix)]
 fn saving_follows_links_to_a_new_file_but_not_round_a_ring() {
     let folder = tempfile::tempdir().unwrap();
     let (at, tensor) = (|name| folder.path().join(name), Tensor::full(&[], 7u8));
@@ -136,7 +149,7 @@ fn another_files_draft_is_removed_once_it_is_old_and_unlocked() {
     assert_eq!(names_in(folder.path()), [".tensorheap-new.tmp", ".tensorheap-slow.tmp", "other.tmp", "x"]);
 }
 
-/// Stands in for C's `fsync`, in this whole program.
+/// Stands in for C's `fsync` and `fchmod`, in this whole program.
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 mod syncing {
     use super::*;
@@ -153,6 +166,27 @@ mod syncing {
         // SAFETY: this thread's own `errno`.
         unsafe { *libc::__errno_location() = error };
         -i32::from(error != 0)
+    }
+
+    thread_local!(static MODES_ARE_FIXED: std::cell::Cell<bool> = const { std::cell::Cell::new(false) });
+
+    #[unsafe(no_mangle)]
+    extern "C" fn fchmod(descriptor: i32, mode: u32) -> i32 {
+        // SAFETY: it passes no pointer.
+        unsafe {
+            libc::syscall(libc::SYS_fchmod, if MODES_ARE_FIXED.get() { -1 } else { descriptor }, mode) as i32
+        }
+    }
+
+    /// As on FAT, and many mounts of network shares and buckets.
+    #[test]
+    fn a_file_is_replaced_where_permissions_cannot_be_set() {
+        let folder = tempfile::tempdir().unwrap();
+        MODES_ARE_FIXED.set(true);
+        let saved =
+            [1u8, 2].map(|value| save_npy(folder.path().join("x"), &Tensor::full(&[], value)).is_ok());
+        MODES_ARE_FIXED.set(false);
+        assert_eq!(saved, [true; 2]);
     }
 
     #[test]
