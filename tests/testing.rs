@@ -113,6 +113,29 @@ fn scopes_on_many_threads_stay_exact() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn a_forked_child_allocates_and_measures_whatever_other_threads_were_doing() {
+    let fork = || {
+        let mut status = 1;
+        // SAFETY: the child only allocates, and never returns.
+        unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                libc::alarm(10);
+                libc::_exit((figures(measure(|| block(5)).1) != [(5, 1); 3]).into());
+            }
+            libc::waitpid(child, &mut status, 0);
+        }
+        status
+    };
+    let forker = thread::spawn(move || (0..100).all(|_| fork() == 0));
+    while !forker.is_finished() {
+        measure(|| block(1));
+    }
+    assert!(forker.join().unwrap());
+}
+
+#[test]
 fn a_step_that_allocates_is_told_how_much() {
     let spare = block(10);
     assert_no_allocation(|| drop(spare));

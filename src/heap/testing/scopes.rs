@@ -14,7 +14,32 @@ use crate::sync::atomic::Ordering::Relaxed;
 /// How many are open. Whoever frees a scope's block got it from that scope's thread, and so sees it counted.
 static OPEN: AtomicUsize = AtomicUsize::new(0);
 
-static LOG: Mutex<Log> = Mutex::new(Log::EMPTY);
+static mut LOG: Mutex<Log> = Mutex::new(Log::EMPTY);
+
+fn log() -> &'static Mutex<Log> {
+    // SAFETY: only `in_child` writes it, when nothing is using it.
+    unsafe { (&raw const LOG).as_ref().unwrap_unchecked() }
+}
+
+/// If another test held the lock at a `fork`, the child starts anew. The fork cannot wait for that test instead: other
+/// handlers wait for threads that allocate.
+#[cfg(all(unix, not(miri)))]
+#[used]
+#[cfg_attr(target_vendor = "apple", unsafe(link_section = "__DATA,__mod_init_func"))]
+#[cfg_attr(not(target_vendor = "apple"), unsafe(link_section = ".init_array"))]
+static ON_LOAD: extern "C" fn() = {
+    extern "C" fn in_child() {
+        if log().try_lock().is_err() {
+            // SAFETY: this is the only thread, and it is in `fork`.
+            unsafe { (&raw mut LOG).write(Mutex::new(Log::EMPTY)) };
+        }
+    }
+    extern "C" fn watch_forks() {
+        // SAFETY: it is safe to call at any time.
+        unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+    }
+    watch_forks
+};
 
 thread_local! {
     /// This thread's innermost scope.
@@ -24,13 +49,14 @@ thread_local! {
 }
 
 /// It is never used again.
-type Id = u64;
+type Id = usize;
+
+static NEXT: AtomicUsize = AtomicUsize::new(0);
 
 struct Log {
     scopes: BTreeMap<Id, Tally>,
     /// By the complement of their addresses, which no leak checker takes for pointers.
     blocks: BTreeMap<usize, Block>,
-    opened: Id,
 }
 
 struct Tally {
@@ -48,7 +74,7 @@ pub struct Block {
 }
 
 impl Log {
-    const EMPTY: Self = Self { scopes: BTreeMap::new(), blocks: BTreeMap::new(), opened: 0 };
+    const EMPTY: Self = Self { scopes: BTreeMap::new(), blocks: BTreeMap::new() };
 
     /// Visits a scope and those around it.
     fn outwards(&mut self, from: Id, mut visit: impl FnMut(&mut Tally)) {
@@ -86,7 +112,7 @@ impl Log {
         self.blocks.retain(|_, block| block.scope != id || outer.map(|outer| block.scope = outer).is_some());
         if self.scopes.is_empty() {
             // libFuzzer looks for a leak after every input that allocates more than it frees.
-            *self = Self { opened: self.opened, ..Self::EMPTY };
+            *self = Self::EMPTY;
         }
         outer
     }
@@ -98,23 +124,21 @@ pub struct Scope(Id);
 impl Scope {
     pub fn open(failing: Option<u64>) -> Self {
         OPEN.fetch_add(1, Relaxed);
-        let id = with_log(&LOG, |log| {
-            log.opened += 1;
-            log.scopes.insert(log.opened, Tally { outer: CURRENT.get(), usage: Usage::default(), failing });
-            log.opened
-        });
-        CURRENT.set(id);
-        Self(id.expect("no log's allocator opens a scope"))
+        let id = NEXT.fetch_add(1, Relaxed);
+        let tally = Tally { outer: CURRENT.replace(Some(id)), usage: Usage::default(), failing };
+        with_log(log(), |log| log.scopes.insert(id, tally));
+        Self(id)
     }
 
     pub fn usage(&self) -> Usage {
-        with_log(&LOG, |log| log.scopes[&self.0].usage).unwrap_or_default()
+        let usage = with_log(log(), |log| Some(log.scopes.get(&self.0)?.usage));
+        usage.flatten().expect("a scope cannot go on in a forked child")
     }
 }
 
 impl Drop for Scope {
     fn drop(&mut self) {
-        CURRENT.set(with_log(&LOG, |log| log.close(self.0)).flatten());
+        CURRENT.set(with_log(log(), |log| log.close(self.0)).flatten());
         OPEN.fetch_sub(1, Relaxed);
     }
 }
@@ -146,7 +170,7 @@ impl Observer for Scopes {
     fn refuses(&self) -> bool {
         let Some(scope) = Self::current().filter(|_| !std::thread::panicking()) else { return false };
         let mut is_due = false;
-        with_log(&LOG, |log| {
+        with_log(log(), |log| {
             log.outwards(scope, |tally| {
                 tally.usage.has_failed |= tally.failing == Some(0);
                 is_due |= tally.failing == Some(0);
@@ -159,7 +183,7 @@ impl Observer for Scopes {
     #[inline]
     fn allocated(&self, address: NonNull<u8>, bytes: usize) {
         let Some(scope) = Self::current() else { return };
-        with_log(&LOG, |log| {
+        with_log(log(), |log| {
             log.add(address, Block { scope, bytes });
             log.outwards(scope, |Tally { usage, .. }| {
                 usage.total_bytes = usage.total_bytes.saturating_add(bytes as u64);
@@ -174,12 +198,12 @@ impl Observer for Scopes {
             return None;
         }
         IS_PROBING.set(false);
-        with_log(&LOG, |log| log.remove(address))?
+        with_log(log(), |log| log.remove(address))?
     }
 
     fn kept(&self, address: NonNull<u8>, freed: Option<Block>) {
         if let Some(block) = freed {
-            with_log(&LOG, |log| log.add(address, block));
+            with_log(log(), |log| log.add(address, block));
         }
     }
 }
