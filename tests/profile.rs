@@ -55,10 +55,14 @@ fn program() {
     let Ok(end) = env::var(END) else { return };
     drop(before_the_peak());
     let workers = [(); 3].map(|()| thread::spawn(small_blocks));
-    (0..20).for_each(|_| fork_and_allocate());
+    (0..20).for_each(|_| fork_and_allocate(libc::fork));
     let held = (workers.map(|worker| worker.join().unwrap()), tensors(), grown());
     std::mem::forget(leaked());
     drop(held);
+    if let Ok(library) = env::var("LD_PRELOAD") {
+        load_a_copy_of(library.split(':').next().unwrap());
+    }
+    fork_and_allocate(libc::fork);
     std::mem::forget(after_the_peak());
     env::set_current_dir("/").unwrap();
     if end == "killed" {
@@ -67,17 +71,59 @@ fn program() {
     }
 }
 
-fn fork_and_allocate() {
+/// As a program has that links the library too.
+fn load_a_copy_of(library: &str) {
+    fs::copy(library, "copy.so").unwrap();
+    // SAFETY: the name ends in a zero.
+    assert!(!unsafe { libc::dlopen(c"./copy.so".as_ptr(), libc::RTLD_NOW) }.is_null());
+}
+
+fn fork_and_allocate(fork: unsafe extern "C" fn() -> libc::pid_t) {
     let mut status = 1;
     // SAFETY: the child takes no lock but the heap's, and never returns.
     unsafe {
-        if libc::fork() == 0 {
+        if fork() == 0 {
             libc::alarm(60);
             libc::_exit((in_forked_child().len() != 1000).into());
         }
         libc::wait(&mut status);
     }
     assert_eq!(status, 0);
+}
+
+/// Says that the program below is to run.
+const UNRULY: &str = "PROFILE_TEST_UNRULY";
+
+/// It does what the heap puts up with, while no thread holds one of its locks.
+#[test]
+fn unruly_program() {
+    extern "C" fn allocate(_: libc::c_int) {
+        black_box(Vec::<u8>::with_capacity(2000));
+    }
+    unsafe extern "C" fn fork_without_handlers() -> libc::pid_t {
+        // SAFETY: as `fork`.
+        unsafe { libc::syscall(libc::SYS_clone, libc::SIGCHLD, 0, 0, 0, 0) as libc::pid_t }
+    }
+    if env::var_os(UNRULY).is_none() {
+        return;
+    }
+    let churn = || drop(black_box(Vec::<u8>::with_capacity(3000)));
+    (allocate(0), churn());
+    // SAFETY: the handler's blocks and this thread's are in different bins of its cache.
+    unsafe {
+        libc::alarm(20);
+        libc::signal(libc::SIGUSR1, allocate as *const () as usize);
+        let this = libc::pthread_self();
+        let pause = || thread::sleep(std::time::Duration::from_micros(200));
+        let sender = thread::spawn(move || {
+            (0..200).for_each(|_| _ = (pause(), libc::pthread_kill(this, libc::SIGUSR1)))
+        });
+        while !sender.is_finished() {
+            churn();
+        }
+        sender.join().unwrap();
+    }
+    fork_and_allocate(fork_without_handlers);
 }
 
 fn folder() -> tempfile::TempDir {
@@ -179,4 +225,33 @@ fn a_file_that_cannot_be_written_is_refused_before_the_run_and_a_failed_start_le
     assert_eq!(output.status.code(), Some(125));
     assert_eq!(run(folder.path(), "heap.svg").arg("./missing").output().unwrap().status.code(), Some(127));
     assert!(["ran", "heap.svg"].iter().all(|name| !folder.path().join(name).exists()));
+}
+
+#[test]
+fn a_handler_that_allocates_does_not_hang_and_a_child_of_clone_is_not_sampled() {
+    let folder = folder();
+    let mut command = run(folder.path(), "heap.svg");
+    command.arg(env::current_exe().unwrap()).args(["--exact", "unruly_program"]).env(UNRULY, "1");
+    let output = command.env("TENSORHEAP_BACKGROUND_THREAD", "0").output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    assert!(!fs::read_to_string(folder.path().join("heap.svg")).unwrap().contains("in_forked_child"));
+}
+
+/// `timeout` and service managers send more than one.
+#[test]
+fn signals_that_come_as_the_program_ends_do_not_cost_the_profile() {
+    let folder = folder();
+    let line = "kill -STOP $PPID; kill -HUP $PPID; kill -TERM $PPID; (sleep 0.5; kill -CONT $PPID) & exit 7";
+    let output = run(folder.path(), "heap.svg").args(["sh", "-c", line]).output().unwrap();
+    assert!(output.status.code() == Some(7) && folder.path().join("heap.svg").exists(), "{output:?}");
+}
+
+/// In a container of the program's, the same numbers name other processes.
+#[test]
+fn an_inherited_variable_empties_no_ordinary_file() {
+    let folder = folder();
+    fs::write(folder.path().join("data"), "precious").unwrap();
+    let line = "TENSORHEAP_RUN_PROFILE=$$:data exec ls";
+    assert!(run(folder.path(), "heap.svg").args(["sh", "-c", line]).output().unwrap().status.success());
+    assert!(fs::read(folder.path().join("data")).unwrap() == b"precious");
 }

@@ -16,13 +16,13 @@ pub(crate) use addr::{Addr, Extent};
 pub(crate) use bell::Bell;
 use linux::futex;
 pub(crate) use linux::inspect::note_environment;
-#[cfg(feature = "_sampler")]
-pub(crate) use linux::objects;
 pub(crate) use linux::process::{
     ThreadExit, fatal, may_be_vforked, note_process, on_fork, pin_library, warn,
 };
 pub(crate) use linux::thread::await_exit_of_spawned;
 pub(crate) use linux::{Linux, sanitizer, tools};
+#[cfg(feature = "_sampler")]
+pub(crate) use linux::{address_space::AddressSpace, objects};
 pub(crate) use lock::{Guard, Lock};
 
 /// The smallest page of any kernel, and the unit in which the heap measures memory on all.

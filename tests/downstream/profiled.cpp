@@ -47,13 +47,14 @@ void *from_plugin(const char *path, const char *name, size_t bytes) {
     return block;
 }
 
-void *in_child() { return malloc(500 * MB); }
+void *in_child(size_t bytes) { return malloc(bytes); }
 
 void fork_both_ways() {
     int status;
-    if (fork() == 0) alarm(60), _exit(!in_child());
+    if (fork() == 0) alarm(60), _exit(!in_child(500 * MB));
     assert(wait(&status) > 0 && status == 0);
-    if (vfork() == 0) free(in_child()), _exit(0);
+    // This one's block is in our own heap, and must stay below its peak.
+    if (vfork() == 0) free(in_child(100 * MB)), _exit(0);
     assert(wait(&status) > 0 && status == 0);
 }
 

@@ -18,7 +18,18 @@ pub(super) static HEAP: Heap<Linux> = Heap::new(Linux, || HEAP.keep());
 /// The class and the cache, if both exist.
 #[inline(always)]
 fn fast_path(layout: Layout) -> Option<(Class, Owner)> {
-    Some((Class::of(layout).filter(|_| !UNCACHED)?, life::fast_cache()?))
+    cached_in(life::fast_cache, layout)
+}
+
+#[inline(always)]
+fn cached_in(cache: fn() -> Option<Owner>, layout: Layout) -> Option<(Class, Owner)> {
+    Some((Class::of(layout).filter(|_| !UNCACHED)?, cache()?))
+}
+
+/// The same for a call that has taken a slow path only to pass the sampler.
+#[inline(always)]
+fn sampled_path(layout: Layout) -> Option<(Class, Owner)> {
+    sampler::is_on().then(|| cached_in(life::cache, layout))?
 }
 
 #[inline(always)]
@@ -171,11 +182,14 @@ unsafe extern "C" fn overflow(miss: Miss, owner: Owner, class: Class) {
 #[inline(never)]
 #[allow(improper_ctypes_definitions)]
 extern "C" fn allocate_slowly(layout: Layout, zeroed: bool) -> *mut u8 {
-    if aside::is_chosen() {
+    let block = if let Some((class, owner)) = sampled_path(layout) {
+        allocate_cached(layout, zeroed, owner, class)
+    } else if aside::is_chosen() {
         return if zeroed { system::allocate_zeroed(layout) } else { system::allocate(layout) };
-    }
-    let block = with_cache(true, |cache| HEAP.allocate(cache, layout, contents(zeroed)));
-    let block = block.map_or(ptr::null_mut(), Addr::as_ptr);
+    } else {
+        with_cache(true, |cache| HEAP.allocate(cache, layout, contents(zeroed)))
+            .map_or(ptr::null_mut(), Addr::as_ptr)
+    };
     sampler::allocated(block, layout.size());
     block
 }
@@ -190,7 +204,12 @@ unsafe extern "C" fn free_slowly(block: *mut u8, layout: Layout) {
     }
     sampler::freeing(block);
     // SAFETY: as `free`.
-    with_cache(false, |cache| unsafe { HEAP.free(cache, Addr::of(block), layout) });
+    unsafe {
+        match sampled_path(layout) {
+            Some((class, owner)) => free_cached(block, owner, class),
+            None => with_cache(false, |cache| HEAP.free(cache, Addr::of(block), layout)),
+        }
+    }
 }
 
 #[inline(never)]

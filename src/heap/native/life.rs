@@ -24,7 +24,7 @@ pub fn fast_cache() -> Option<Owner> {
 }
 
 #[inline(always)]
-fn cache() -> Option<Owner> {
+pub fn cache() -> Option<Owner> {
     local::with(|local| local.cache.get())
 }
 

@@ -12,6 +12,9 @@ pub struct Local {
     /// The state of the sampler's random numbers.
     #[cfg(feature = "_sampler")]
     pub dice: Cell<u64>,
+    /// Whether it holds the sampler's lock, or is about to.
+    #[cfg(feature = "_sampler")]
+    pub is_sampling: Cell<bool>,
     /// While this thread holds the heap's locks for a `fork`, the process in which it took them. Otherwise zero.
     pub forking_in: Cell<u32>,
     /// How many calls it has made without allocating.

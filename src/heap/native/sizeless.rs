@@ -8,7 +8,7 @@ use super::life::{self, with_cache};
 pub use super::life::{cautiously, watch_forks};
 use super::misuse::{self, UNCACHED};
 use super::sampler;
-use super::small::Class;
+use super::small::{Class, Owner};
 use crate::os::tools::{self, Tool};
 use crate::os::{Addr, PAGE};
 
@@ -51,27 +51,39 @@ pub unsafe fn layout_of(block: *mut u8) -> Layout {
 /// The caller owns the block, and has no more use for it.
 #[inline]
 pub unsafe fn free(block: *mut u8) {
-    let addr = Addr::of(block);
+    if !block.is_null() {
+        // SAFETY: the caller's contract.
+        unsafe { free_into(life::fast_cache, block, free_past_the_sampler) }
+    }
+}
+
+/// # Safety
+///
+/// The caller owns the block, and has no more use for it. That is all that `otherwise` requires.
+#[inline(always)]
+unsafe fn free_into(cache: fn() -> Option<Owner>, block: *mut u8, otherwise: unsafe extern "C" fn(*mut u8)) {
     // SAFETY: the caller's contract.
     unsafe {
-        if block.is_null() {
-            return;
+        let Some(class) = class_at(block) else { return otherwise(block) };
+        match cache().filter(|owner| !UNCACHED && !owner.may_be_freed_last(class, Addr::of(block))) {
+            Some(owner) => global::free_cached(block, owner, class),
+            None => otherwise(block),
         }
-        let Some(class) = class_at(block) else { return free_slowly(block) };
-        let Some(owner) =
-            life::fast_cache().filter(|owner| !UNCACHED && !owner.may_be_freed_last(class, addr))
-        else {
-            return free_slowly(block);
-        };
-        global::free_cached(block, owner, class);
     }
+}
+
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn free_past_the_sampler(block: *mut u8) {
+    sampler::freeing(block);
+    // SAFETY: as `free`.
+    unsafe { if sampler::is_on() { free_into(life::cache, block, free_slowly) } else { free_slowly(block) } }
 }
 
 #[cold]
 #[inline(never)]
 unsafe extern "C" fn free_slowly(block: *mut u8) {
     let (addr, class) = (Addr::of(block), class_at(block));
-    sampler::freeing(block);
     with_cache(false, |cache| {
         if cache.zip(class).is_some_and(|(owner, class)| owner.was_freed_last(class, addr)) {
             misuse::double_free();

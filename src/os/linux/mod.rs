@@ -1,5 +1,7 @@
 //! [`Os`] on Linux.
 
+#[cfg(feature = "_sampler")]
+pub(super) mod address_space;
 mod file;
 pub(super) mod futex;
 pub(crate) mod inspect;

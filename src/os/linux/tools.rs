@@ -51,7 +51,7 @@ pub(crate) fn find() -> Option<Tool> {
 /// If `tensorheap run --profile` started this process, shows `visit` where the samples of its `malloc` go.
 pub(crate) fn with_profile_path(visit: impl FnOnce(&CStr)) {
     // SAFETY: the name ends in a zero, and whoever changes the environment must exclude readers. It is ignored where it
-    // could empty a file that its author may not.
+    // could open a file that its author may not.
     let value = unsafe {
         let value = libc::getenv(c"TENSORHEAP_RUN_PROFILE".as_ptr());
         (!value.is_null() && libc::getauxval(libc::AT_SECURE) == 0).then(|| CStr::from_ptr(value))
@@ -64,27 +64,43 @@ pub(crate) fn with_profile_path(visit: impl FnOnce(&CStr)) {
     }
 }
 
-/// Maps a file for good, as `len` zeros that its other users see too.
+/// Maps the command's file for good, as `len` zeros that it sees too. The first word is left to this function.
+///
+/// What a program wrote before `exec` is dropped. What this one has, through another copy of the library, is refused.
 #[cfg(feature = "_sampler")]
 pub(crate) fn map_anew(path: &CStr, len: usize) -> Option<crate::os::Addr> {
-    let (_errno, flags) = (super::SavedErrno::new(), libc::O_RDWR | libc::O_TRUNC | libc::O_CLOEXEC);
+    let (_errno, flags) = (super::SavedErrno::new(), libc::O_RDWR | libc::O_NOCTTY | libc::O_CLOEXEC);
+    // SAFETY: the kernel gives each program 16 random bytes. They are its secrets, unless they are taken together.
+    let claim = unsafe {
+        let random = crate::os::Addr(libc::getauxval(libc::AT_RANDOM) as usize);
+        random.as_ptr::<[u64; 2]>().read_unaligned().into_iter().fold(0, u64::wrapping_add)
+    };
     // SAFETY: the path ends in a zero, the descriptor is ours, and nothing that exists is replaced.
     unsafe {
         let file @ 0.. = libc::syscall(libc::SYS_openat, libc::AT_FDCWD, path.as_ptr(), flags) as i32 else {
             return None;
         };
-        let start = (libc::ftruncate(file, len as _) == 0).then(|| {
-            libc::mmap(
-                std::ptr::null_mut(),
-                len,
-                libc::PROT_READ | libc::PROT_WRITE,
-                libc::MAP_SHARED,
-                file,
-                0,
-            )
-        });
+        // In a container the path may lead to any file. Only a `memfd` can take seals.
+        let is_the_commands = libc::fcntl(file, libc::F_GET_SEALS) & libc::F_SEAL_SEAL == 0;
+        let mut claimed = !claim;
+        let is_free = is_the_commands
+            && libc::syscall(libc::SYS_pread64, file, &raw mut claimed, size_of::<u64>(), 0usize) >= 0
+            && claimed != claim;
+        let start =
+            (is_free && [0, len].iter().all(|&len| libc::ftruncate(file, len as _) == 0)).then(|| {
+                libc::mmap(
+                    std::ptr::null_mut(),
+                    len,
+                    libc::PROT_READ | libc::PROT_WRITE,
+                    libc::MAP_SHARED,
+                    file,
+                    0,
+                )
+            });
         libc::syscall(libc::SYS_close, file);
-        start.filter(|&start| start != libc::MAP_FAILED).map(crate::os::Addr::of)
+        let start = start.filter(|&start| start != libc::MAP_FAILED)?;
+        start.cast::<u64>().write(claim);
+        Some(crate::os::Addr::of(start))
     }
 }
 

@@ -24,7 +24,8 @@ pub fn supervise(command: &mut Command, path: &Path) -> io::Result<()> {
     let parent = process::id();
     // SAFETY: this process has one thread, the descriptor is new, and zeros are valid sets and actions.
     unsafe {
-        let samples = File::from_raw_fd(check(libc::memfd_create(c"samples".as_ptr(), libc::MFD_CLOEXEC))?);
+        let flags = libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING;
+        let samples = File::from_raw_fd(check(libc::memfd_create(c"samples".as_ptr(), flags))?);
         let (mut awaited, mut inherited) = mem::zeroed();
         PASSED_ON
             .iter()
@@ -43,8 +44,7 @@ pub fn supervise(command: &mut Command, path: &Path) -> io::Result<()> {
             return Ok(());
         }
         let status = wait(child, &awaited);
-        libc::sigprocmask(libc::SIG_SETMASK, &inherited, ptr::null_mut());
-        // The only process that wrote to them has ended.
+        // The only process that wrote to them has ended. Signals stay blocked: they were meant for it.
         let is_written = tensorheap::profile::report_from(&samples, path);
         end_as(status, is_written)
     }
@@ -76,11 +76,14 @@ fn wait(child: pid_t, signals: &libc::sigset_t) -> c_int {
 fn end_as(status: c_int, is_written: bool) -> ! {
     if libc::WIFSIGNALED(status) {
         let signal = libc::WTERMSIG(status);
-        // SAFETY: they pass no pointer. A core file of ours would replace the program's.
+        // SAFETY: zeros are a valid set. A core file of ours would replace the program's.
         unsafe {
+            let mut fatal = mem::zeroed();
+            libc::sigaddset(&mut fatal, signal);
             libc::prctl(libc::PR_SET_DUMPABLE, 0 as libc::c_ulong);
             libc::signal(signal, libc::SIG_DFL);
             libc::raise(signal);
+            libc::sigprocmask(libc::SIG_UNBLOCK, &fatal, ptr::null_mut());
         }
         process::exit(128 + signal);
     }

@@ -39,6 +39,8 @@ type Marks = [AtomicU32; BUCKETS];
 #[derive(Debug)]
 #[repr(C)]
 pub struct Book {
+    /// For `tools::map_anew`, which has the first word.
+    claim: u64,
     /// It ticks at each birth and death.
     clock: u64,
     peak_time: u64,
@@ -181,6 +183,11 @@ impl Book {
 
     /// The block need not be a sample.
     pub(super) fn remove(&mut self, block: Addr, marks: &Marks) {
+        marks[Place::of(block).bucket].store(self.unlink(block), Relaxed);
+    }
+
+    /// Returns the marks of the samples that remain in its bucket.
+    fn unlink(&mut self, block: Addr) -> u32 {
         let bucket = Place::of(block).bucket;
         let (mut rest, mut remaining) = (std::mem::take(&mut self.buckets[bucket]), 0);
         while let index @ 1.. = rest {
@@ -196,7 +203,7 @@ impl Book {
             };
             rest = std::mem::replace(&mut sample.next, std::mem::replace(list, index));
         }
-        marks[bucket].store(remaining, Relaxed);
+        remaining
     }
 
     /// Samples the light samples again, at today's interval. `roll` gives a random number below its argument.
@@ -208,12 +215,15 @@ impl Book {
         for index in 1..=self.samples_used as usize {
             let old = self.samples[index];
             if old.died == STILL_LIVE && old.weight < interval {
-                self.remove(Addr(old.block), marks);
+                // Its mark stays meanwhile, or a thread that frees it now would leave it live for ever.
+                let remaining = self.unlink(Addr(old.block));
                 if roll(interval) < old.weight {
                     self.add(Addr(old.block), old.bytes, interval, marks, |_, frames| {
                         frames.copy_from_slice(&old.frames);
                         old.depth as usize
                     });
+                } else {
+                    marks[Place::of(Addr(old.block)).bucket].store(remaining, Relaxed);
                 }
             }
         }
@@ -347,6 +357,19 @@ mod tests {
             assert!(at_peak.abs_diff(BLOCKS * 300) < BLOCKS * 30, "site {site} has {at_peak}");
             assert_eq!(at_end, if site == 0 { at_peak } else { 0 });
         }
+    }
+
+    /// Another thread may free the block at any moment, and then looks at its mark without the lock.
+    #[test]
+    fn thinning_never_unmarks_a_sample_that_it_keeps() {
+        let Program { mut book, marks, .. } = Program::new();
+        (0..MOST_LIVE).for_each(|block| book.add(Addr(block << 13), 1, SHORTEST_INTERVAL, &marks, |_, _| 0));
+        let mut blocks = (0..MOST_LIVE).map(|block| Place::of(Addr(block << 13)));
+        book.thin_if_full(&marks, |_| {
+            assert!(blocks.next().is_none_or(|it| marks[it.bucket].load(Relaxed) & it.mark != 0));
+            0
+        });
+        assert!(blocks.next().is_none());
     }
 
     #[test]

@@ -7,18 +7,20 @@
 mod book;
 mod unwind;
 
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 
 pub use book::Book;
 use book::{BUCKETS, Place};
 
 use super::local;
-use crate::os::{Addr, Linux, Lock, Os, objects, tools, warn};
+use crate::os::{Addr, AddressSpace, Linux, Lock, Os, half_fence, objects, tools, warn};
 
-/// The process that is sampled, or zero. A child that no fork handler has stopped finds that it is another, and leaves
-/// the lock and the book alone. It must not write this either: after `vfork` it is still its parent's.
-static PROCESS: AtomicU32 = AtomicU32::new(0);
+static IS_ON: AtomicBool = AtomicBool::new(false);
+
+/// A child that no fork handler has stopped finds that it is another, and leaves the lock and the book alone.
+static SAMPLED: OnceLock<AddressSpace> = OnceLock::new();
 
 static BOOK: Lock<Option<&'static mut Book>> = Lock::new(None);
 
@@ -28,7 +30,8 @@ static MARKS: [AtomicU32; BUCKETS] = [const { AtomicU32::new(0) }; _];
 
 /// Samples into the file that `tensorheap run --profile` reads afterwards, if it has started this process.
 pub(super) fn start_for_command() {
-    tools::with_profile_path(|path| start(tools::map_anew(path, size_of::<Book>())));
+    // If it fails, the command says that there are no samples.
+    tools::with_profile_path(|path| tools::map_anew(path, size_of::<Book>()).into_iter().for_each(start));
 }
 
 /// Samples into memory, until [`finish`]. No other thread may have used the heap yet.
@@ -37,12 +40,14 @@ pub fn start_in_memory() {
     if super::aside::is_chosen() {
         return warn(&[b"no profile: the heap has stepped aside for another tool"]);
     }
-    start(Linux.map(size_of::<Book>().next_multiple_of(Linux.page_size())).map(|extent| extent.start));
+    match Linux.map(size_of::<Book>().next_multiple_of(Linux.page_size())) {
+        Some(zeros) => start(zeros.start),
+        None => warn(&[b"no profile: its memory could not be mapped"]),
+    }
 }
 
 /// `zeros` is a new mapping for the book.
-fn start(zeros: Option<Addr>) {
-    let Some(zeros) = zeros else { return warn(&[b"no profile: its memory could not be mapped"]) };
+fn start(zeros: Addr) {
     if !objects::can_be_found() {
         return warn(&[b"no profile: it needs glibc 2.35 or later, on x86-64 or aarch64"]);
     }
@@ -50,24 +55,25 @@ fn start(zeros: Option<Addr>) {
     let book: &mut Book = unsafe { &mut *zeros.as_ptr() };
     INTERVAL.store(book.interval(), Relaxed);
     *BOOK.lock() = Some(book);
-    PROCESS.store(std::process::id(), Relaxed);
+    SAMPLED.get_or_init(AddressSpace::current);
+    IS_ON.store(true, Relaxed);
     local::with(|local| local.fast_cache.set(None));
 }
 
 #[cfg(feature = "profile")]
 pub fn finish() -> Option<&'static mut Book> {
-    (PROCESS.swap(0, Relaxed) == std::process::id()).then(|| BOOK.lock().take())?
+    IS_ON.swap(false, Relaxed).then(|| locked(Option::take))??
 }
 
 /// A forked worker is not sampled, so it gets its fast paths back.
 pub(super) fn stop_in_child() {
-    PROCESS.store(0, Relaxed);
+    IS_ON.store(false, Relaxed);
     local::with(|local| local.fast_cache.set(local.cache.get()));
 }
 
 #[inline]
 pub(super) fn is_on() -> bool {
-    PROCESS.load(Relaxed) != 0
+    IS_ON.load(Relaxed)
 }
 
 /// For a block that the program is about to get, or null.
@@ -109,11 +115,21 @@ fn forget(block: Addr) {
 
 #[inline(always)]
 fn with_book(work: impl FnOnce(&mut Book)) {
-    if PROCESS.load(Relaxed) == std::process::id()
-        && let Some(book) = &mut *BOOK.lock()
-    {
-        work(book);
+    locked(|book| book.as_deref_mut().map(work));
+}
+
+/// None where the lock may never come free: in a child, and in a signal handler that has interrupted its holder.
+/// Such handlers call `exit` and more, and the rest of the heap seldom holds a lock.
+#[inline(always)]
+fn locked<T>(work: impl FnOnce(&mut Option<&'static mut Book>) -> T) -> Option<T> {
+    if !SAMPLED.get()?.is_current() || local::with(|local| local.is_sampling.replace(true)) {
+        return None;
     }
+    half_fence();
+    let outcome = work(&mut BOOK.lock());
+    half_fence();
+    local::with(|local| local.is_sampling.set(false));
+    Some(outcome)
 }
 
 /// A random number below `sides`.
