@@ -108,7 +108,8 @@ fn unruly_program() {
         return;
     }
     let churn = || drop(black_box(Vec::<u8>::with_capacity(3000)));
-    (allocate(0), churn());
+    allocate(0);
+    churn();
     // SAFETY: the handler's blocks and this thread's are in different bins of its cache.
     unsafe {
         libc::alarm(20);
