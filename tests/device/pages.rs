@@ -143,3 +143,17 @@ fn the_smallest_hole_that_fits_is_taken_and_the_lowest_on_a_tie() {
         assert_eq!(holes[holes.len() - 1].address(), best);
     }
 }
+
+#[test]
+fn a_block_that_outgrows_the_end_of_a_reservation_is_moved_and_not_made_anew() {
+    // Addresses come 64 GiB at a time. Either the growth does not fit them, or a whole handle does not.
+    for spare in [0, 4 * MIB] {
+        let allocator = CachingAllocator::new(SimulatedDriver::new());
+        let stream = allocator.add_stream(0);
+        let _weights = stream.allocate((40 << 30) - spare).unwrap();
+        drop(stream.allocate(24 << 30).unwrap());
+        stream.allocate((24 << 30) + 2 * MIB).unwrap();
+        let stats = allocator.stats();
+        assert!(stats.reserved_bytes <= stats.peak_requested_bytes / 100 * 101, "{spare}: {stats:?}");
+    }
+}

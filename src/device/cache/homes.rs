@@ -66,13 +66,20 @@ impl<H: Copy> Homes<H> {
         start..if last.end == homes.end { last.end } else { last.start }
     }
 
-    /// The new memory that would serve a request in place, with the free span at the frontier.
+    /// The new memory that would serve a request in place. The free span at the frontier counts, if the rest
+    /// finds addresses above it.
     pub fn shortfall(&self, spans: &Spans, request: Request) -> usize {
         let last = self.frontier.and_then(|(frontier, _)| spans[frontier].below).map(|id| &spans[id]);
         let free =
             last.filter(|it| (it.state, it.stream, it.class) == (State::Free, request.stream, Class::Large));
         let size = if request.class == Class::Small { self.page } else { request.size };
-        size.saturating_sub(free.map_or(0, |span| span.size)).next_multiple_of(self.page)
+        let rest = size.saturating_sub(free.map_or(0, |span| span.size));
+        if rest <= self.addresses_left(spans) { rest } else { size }.next_multiple_of(self.page)
+    }
+
+    /// How far the frontier can advance.
+    fn addresses_left(&self, spans: &Spans) -> usize {
+        self.frontier.map_or(0, |(id, end)| len(&(spans[id].address..end)))
     }
 
     /// Gives the request's stream the bytes that it is `lacking`, or its shortfall if that is less. As far as
@@ -88,6 +95,9 @@ impl<H: Copy> Homes<H> {
         let needed = lacking.min(self.shortfall(spans, request)).max(1).next_multiple_of(self.page);
         supply.make_room(needed)?;
         let each = self.handle_bytes(supply.reserved_bytes + needed, request);
+        // Rounding up must not move the frontier away from the span that is to grow.
+        let left = self.addresses_left(spans);
+        let room = if needed <= left { room.min(left) } else { room };
         let bytes = needed.max(each.min(room).min(supply.room()) / self.page * self.page);
         let frontier = self.frontier_for(spans, supply, request, bytes)?;
         let start = spans[frontier].address;
@@ -110,7 +120,7 @@ impl<H: Copy> Homes<H> {
         request: Request,
         bytes: usize,
     ) -> Result<SpanId> {
-        if let Some((id, _)) = self.frontier.filter(|&(id, end)| len(&(spans[id].address..end)) >= bytes) {
+        if let Some((id, _)) = self.frontier.filter(|_| bytes <= self.addresses_left(spans)) {
             return Ok(id);
         }
         let room = match self.widest_gap().filter(|gap| len(gap) >= bytes) {
