@@ -24,7 +24,8 @@ impl<D: Driver> StreamHandle<D> {
 /// An open capture scope. It keeps every block that is allocated or used on its streams.
 ///
 /// A block that is allocated and dropped in the scope, and used on one stream only, may give its memory to that
-/// stream's later blocks in the scope. So a launch may overwrite any block that was allocated in the scope.
+/// stream's later blocks in the scope. So a launch may overwrite any block that was allocated in the scope. What is
+/// dropped after a second stream has [joined](Self::join) is not reused, since nothing orders the branches.
 ///
 /// Dropping it abandons the capture and lets go of the blocks.
 ///

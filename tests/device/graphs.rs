@@ -89,14 +89,26 @@ fn what_a_capture_drops_goes_to_no_other_branch_or_stream() {
     for rig in Rig::both(AMPLE) {
         let [main, side, other] = [0, 1, 2].map(|number| rig.lane(number));
         let mut capture = main.0.begin_capture().unwrap();
-        capture.join(&side.0).unwrap();
         let (private, shared) = (main.0.allocate(40 * MIB).unwrap(), main.0.allocate(40 * MIB).unwrap());
-        shared.record_use(&side.0, Read).unwrap();
+        shared.record_use(&other.0, Read).unwrap();
         let dropped = [private, shared].map(|block| block.address());
+        capture.join(&side.0).unwrap();
         let later = [&side, &other, &main, &main].map(|lane| lane.0.allocate(40 * MIB).unwrap());
         assert_eq!(
             later.map(|block| dropped.iter().position(|&it| it == block.address())),
             [None, None, Some(0), None]
         );
+    }
+}
+
+/// The branches share no block, so the program has no reason to order them.
+#[test]
+fn a_block_made_on_one_branch_and_used_on_another_races_with_no_dropped_block() {
+    for rig in Rig::both(AMPLE) {
+        let (main, side) = (rig.lane(0), rig.lane(1));
+        let mut capture = main.0.begin_capture().unwrap();
+        capture.join(&side.0).unwrap();
+        drop(rig.written(&main, 40 * MIB));
+        rig.queue(&side, &main.0.allocate(40 * MIB).unwrap(), Write);
     }
 }

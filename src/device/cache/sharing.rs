@@ -105,7 +105,9 @@ impl<D: Driver> Cache<D> {
     #[cold]
     pub(super) fn free_shared(&mut self, id: SpanId) {
         let capture = self.streams[self.spans[id].stream].capture;
-        if let Some(graph) = capture.filter(|_| self.spans[id].share().private_to == capture) {
+        if let Some(graph) = capture.filter(|_| self.spans[id].share().private_to == capture)
+            && !self.has_branches(graph)
+        {
             return self.free_in_capture(graph, id);
         }
         self.spans[id].share().holders -= 1;
@@ -120,7 +122,12 @@ impl<D: Driver> Cache<D> {
         self.pending[users.streams[users.streams.len() - 1].index()].push_back(Pending { span: id, fences });
     }
 
-    /// Later work of the same branch comes after this block's in every launch, so it may have the memory.
+    /// Nothing orders branches, and a block that is allocated on one may be used on another.
+    fn has_branches(&self, graph: GraphId) -> bool {
+        self.streams.ids().filter(|&stream| self.streams[stream].capture == Some(graph)).count() > 1
+    }
+
+    /// All later work of the capture comes after this block's in every launch, so it may have the memory.
     fn free_in_capture(&mut self, graph: GraphId, id: SpanId) {
         self.graphs.entry(graph).or_default().remove(&id);
         self.spans[id].users = None;
