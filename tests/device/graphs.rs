@@ -112,3 +112,13 @@ fn a_block_made_on_one_branch_and_used_on_another_races_with_no_dropped_block() 
         rig.queue(&side, &main.0.allocate(40 * MIB).unwrap(), Write);
     }
 }
+
+#[test]
+fn on_a_full_device_a_capture_uses_what_it_dropped_for_any_size() {
+    for rig in Rig::both(64 * MIB) {
+        let lane = rig.lane(0);
+        let _capture = lane.0.begin_capture().unwrap();
+        drop(lane.0.allocate(64 * MIB).unwrap());
+        lane.0.allocate(4096).unwrap();
+    }
+}

@@ -94,7 +94,9 @@ impl<D: Driver> Cache<D> {
                 return Ok(Some(id));
             }
         }
-        let fits = Class::ALL.into_iter().filter_map(|class| self.spans.free(stream, class).best_fit(size));
+        let sets =
+            Class::ALL.map(|class| [self.spans.scratch(stream, class), self.spans.free(stream, class)]);
+        let fits = sets.into_iter().flatten().filter_map(|set| set.best_fit(size));
         let fit = fits.min_by_key(|&id| self.spans[id].size).map(|id| self.spans.carve_low(id, size));
         // A request that fails keeps nothing of what it has tried.
         if fit.is_some() { Ok(fit) } else { self.empty().map(|()| None) }
