@@ -48,3 +48,15 @@ fn with_no_addresses_for_a_move_the_cache_grows_instead() {
     rig.written(&lane, 40 * MIB);
     assert_eq!(rig.allocator.stats().moved_bytes, 0);
 }
+
+#[test]
+fn a_block_that_waits_for_their_capture_holds_up_no_other() {
+    for rig in Rig::both(4 * AMPLE) {
+        let [theirs, copy, compute] = [0, 1, 2].map(|number| rig.lane(number));
+        rig.queue(&compute, &rig.written(&theirs, 8 * MIB), Read);
+        rig.driver.device().refusing.insert(theirs.1);
+        (0..200).for_each(|_| rig.queue(&compute, &rig.written(&copy, 8 * MIB), Read));
+        let peak = rig.allocator.stats().peak_reserved_bytes;
+        assert!(peak <= 48 * MIB, "{peak}");
+    }
+}

@@ -229,14 +229,20 @@ impl<D: Driver> Cache<D> {
     fn gather(&mut self, request: Request, wanted: usize, take: Take) -> Result<bool> {
         let (stream, mut gathered) = (request.stream, 0);
         for queue in 0..self.pending.len() {
-            for _ in 0..reach(request) {
-                let may_go_on = take == Take::Finished || gathered < wanted;
-                if !may_go_on || !self.come_after_oldest(queue, stream, take)? {
+            for _ in 0..reach(request).min(self.pending[queue].len()) {
+                if take == Take::Busy && gathered >= wanted {
                     break;
                 }
-                let pending = self.pending[queue].pop_front().expect("it has an oldest");
-                gathered += self.spans[pending.span].size.max(1);
-                self.adopt_pending(pending, stream);
+                if self.come_after_oldest(queue, stream, take)? {
+                    let pending = self.pending[queue].pop_front().expect("it has an oldest");
+                    gathered += self.spans[pending.span].size.max(1);
+                    self.adopt_pending(pending, stream);
+                } else if take == Take::Busy {
+                    // Someone else's capture is in the way, and should not hold up the blocks behind.
+                    self.pending[queue].rotate_left(1);
+                } else {
+                    break;
+                }
             }
         }
         for id in if gathered < wanted { self.useful_spans(request, take) } else { Vec::new() } {
@@ -289,8 +295,7 @@ impl<D: Driver> Cache<D> {
 
     /// Likewise for all the work on a queue's oldest block.
     fn come_after_oldest(&mut self, queue: usize, stream: StreamId, take: Take) -> Result<bool> {
-        let Some(oldest) = self.pending[queue].front() else { return Ok(false) };
-        for index in 0..oldest.fences.len() {
+        for index in 0..self.pending[queue][0].fences.len() {
             if !self.come_after(stream, self.pending[queue][0].fences[index], take)? {
                 return Ok(false);
             }
