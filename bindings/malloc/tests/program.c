@@ -11,6 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -216,6 +217,32 @@ static void the_heap_grows_after_vfork(void) {
     assert(malloc(64 * MIB) && threads() == 2);
 }
 
+/* As a sandbox's first process does. It ran no fork handlers, so its heap still counts on our thread. */
+static void a_child_of_clone_does_not_wait_for_our_thread(void) {
+    int status;
+    tensorheap_set(TENSORHEAP_HUGE_PAGES, 0);
+    assert(malloc(64 * MIB) && threads() == 2);
+    /* Until it sleeps, and holds no lock. */
+    usleep(100000);
+    if (syscall(SYS_clone, (long)SIGCHLD, 0l, 0l, 0l, 0l) == 0) {
+        alarm(20);
+        forks(1);
+        _exit(tensorheap_set(TENSORHEAP_BACKGROUND_THREAD, 0));
+    }
+    assert(wait(&status) > 0 && status == 0);
+}
+
+static void grow(void *unused) { free(memset(malloc(64 * MIB), 1, 64 * MIB)); }
+
+/* Nobody would dismiss our thread, which would then run `exit` without the program's files. */
+static void the_heap_grows_in_the_last_threads_last_destructor(void) {
+    pthread_key_t key;
+    free(malloc(1));
+    pthread_key_create(&key, grow);
+    pthread_setspecific(key, &key);
+    the_process_ends_with_its_last_thread();
+}
+
 static void the_heap_grows_under_the_lock_of_default_attributes(void) {
     pthread_attr_t attributes;
     pthread_getattr_np(pthread_self(), &attributes);
@@ -280,6 +307,8 @@ int main(int count, char **arguments) {
         TEST(threads_that_only_free_leave_nothing),
         TEST(the_heap_grows_inside_dlopen),
         TEST(the_heap_grows_after_vfork),
+        TEST(a_child_of_clone_does_not_wait_for_our_thread),
+        TEST(the_heap_grows_in_the_last_threads_last_destructor),
         TEST(the_heap_grows_under_the_lock_of_default_attributes),
         TEST(stops_at_a_double_free_that_our_thread_finds),
         TEST(stops_at_a_small_block_freed_twice),

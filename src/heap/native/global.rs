@@ -147,8 +147,8 @@ pub fn configure(settings: Settings) {
 }
 
 pub(super) fn await_unwanted_keeper() {
-    // Another thread may want it again meanwhile.
-    while !HEAP.pages.is_keeper_wanted() {
+    // Another thread may want it again meanwhile. In a child that ran no fork handlers, it is the parent's.
+    while !HEAP.pages.is_keeper_wanted() && !os::may_be_vforked() {
         if !HEAP.pages.bell.ring(Call::CHANGE) {
             return os::await_exit_of_spawned();
         }

@@ -72,7 +72,12 @@ fn start(is_allocating: bool) -> Option<Owner> {
 }
 
 extern "C" fn on_thread_exit(_: *mut c_void) {
-    local::with(|local| (local.has_started.set(true), local.fast_cache.set(None)));
+    local::with(|local| {
+        local.has_started.set(true);
+        local.fast_cache.set(None);
+        // Later destructors may grow the heap, and nobody may be left to dismiss a background thread.
+        local.must_not_spawn.set(true);
+    });
     if let Some(owner) = local::with(|local| local.cache.take()) {
         // SAFETY: the thread has just given it up.
         unsafe { HEAP.small().leave(owner) };
