@@ -11,7 +11,7 @@
 
 use std::hint::black_box;
 use std::io::{BufRead, BufReader, Read};
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::{env, fs, thread};
@@ -207,6 +207,20 @@ fn signals_reach_the_program_and_its_status_is_kept() {
     let (file, mut bytes) = (fs::File::open(folder.path().join("heap.pb.gz")).unwrap(), Vec::new());
     flate2::read::GzDecoder::new(file).read_to_end(&mut bytes).unwrap();
     assert!(String::from_utf8_lossy(&bytes).contains("peak_space"));
+}
+
+#[test]
+fn an_alarm_that_was_set_before_the_command_started_reaches_the_program() {
+    let folder = folder();
+    let mut command = run(folder.path(), "heap.svg");
+    // SAFETY: it is one system call.
+    unsafe {
+        command.pre_exec(|| {
+            libc::alarm(1);
+            Ok(())
+        })
+    };
+    assert_eq!(command.args(["sleep", "30"]).output().unwrap().status.signal(), Some(libc::SIGALRM));
 }
 
 #[test]

@@ -62,8 +62,10 @@ fn wait(child: pid_t, signals: &libc::sigset_t) -> c_int {
         while libc::waitpid(child, &mut status, libc::WNOHANG) == 0 {
             let mut sent: libc::siginfo_t = mem::zeroed();
             let signal = libc::sigwaitinfo(signals, &mut sent);
-            // A terminal signals the child too, but hangs up on a session's leader alone.
+            // A terminal signals the child too, but hangs up on a session's leader alone. A timer that was set
+            // before `exec` has stayed with us.
             let is_for_us_alone = sent.si_code <= 0 && sent.si_pid() != child
+                || signal == libc::SIGALRM
                 || signal == libc::SIGHUP && libc::getsid(0) == libc::getpid();
             if PASSED_ON.contains(&signal) && is_for_us_alone {
                 libc::kill(child, signal);
