@@ -15,6 +15,8 @@ use crate::device::Driver;
 const HANDLE_SCALE: usize = 64 << 10;
 /// ...but no more than this fraction of a small job...
 const HANDLES_PER_JOB: usize = 64;
+/// ...or this of the limit, under which holes between live blocks turn into refusals...
+const HANDLES_PER_CEILING: usize = 1024;
 /// ...and no more than this, which it reaches at about 6 GiB.
 const MAX_HANDLE: usize = 20 << 20;
 /// A block so large that it would need more handles than this gets larger ones...
@@ -39,10 +41,13 @@ impl<H: Copy> Homes<H> {
         Self { page, handles: BTreeMap::new(), reservations: Vec::new(), frontier: None }
     }
 
-    /// The size of new handles for a request, in a job of this size.
-    pub fn handle_bytes(&self, job_bytes: usize, request: Request) -> usize {
+    /// The size of new handles for a request, once the job has grown by `growth`.
+    pub fn handle_bytes<D: Driver>(&self, supply: &Supply<D>, growth: usize, request: Request) -> usize {
+        let job_bytes = supply.reserved_bytes + growth;
+        let most =
+            supply.ceiling().map_or(MAX_HANDLE, |ceiling| MAX_HANDLE.min(ceiling / HANDLES_PER_CEILING));
         let for_job = (job_bytes / HANDLE_SCALE).isqrt() * HANDLE_SCALE;
-        let for_job = for_job.min(job_bytes / HANDLES_PER_JOB).min(MAX_HANDLE);
+        let for_job = for_job.min(job_bytes / HANDLES_PER_JOB).min(most);
         let for_block = (request.size / HANDLES_PER_BLOCK).min(MAX_HUGE_HANDLE);
         (for_job.max(for_block) / self.page).max(1) * self.page
     }
@@ -94,7 +99,7 @@ impl<H: Copy> Homes<H> {
     ) -> Result<()> {
         let needed = lacking.min(self.shortfall(spans, request)).max(1).next_multiple_of(self.page);
         supply.make_room(needed)?;
-        let each = self.handle_bytes(supply.reserved_bytes + needed, request);
+        let each = self.handle_bytes(supply, needed, request);
         // Rounding up must not move the frontier away from the span that is to grow.
         let left = self.addresses_left(spans);
         let room = if needed <= left { room.min(left) } else { room };

@@ -157,9 +157,7 @@ impl<D: Driver> Cache<D> {
 
     /// More than any request, without pages.
     fn handle_bytes(&self, request: Request) -> usize {
-        self.pages
-            .as_ref()
-            .map_or(usize::MAX, |it| it.homes.handle_bytes(self.supply.reserved_bytes, request))
+        self.pages.as_ref().map_or(usize::MAX, |it| it.homes.handle_bytes(&self.supply, 0, request))
     }
 
     /// Serves a request with its stream's memory and as little new memory as will do. That is rounded up to
