@@ -13,7 +13,7 @@ pub mod testing;
 use native as backend;
 #[cfg(all(feature = "_fuzz", native))]
 pub use native::model::run as fuzz_heap;
-#[cfg(all(feature = "profile", native))]
+#[cfg(all(feature = "_sampler", native))]
 pub(crate) use native::sampler;
 #[cfg(native)]
 pub use native::sizeless;

@@ -279,7 +279,6 @@ impl Code {
 }
 
 /// Reading, which trusts no index: a wild write of the program's may have hit anything.
-#[cfg(feature = "profile")]
 impl Book {
     /// Each sample that was live at the peak, or is now, with which of the two holds.
     pub fn samples(&self) -> impl Iterator<Item = (&Sample, [bool; 2])> {
@@ -296,7 +295,6 @@ impl Book {
     }
 }
 
-#[cfg(feature = "profile")]
 impl Sample {
     /// The innermost first.
     pub fn stack(&self) -> &[u32] {
@@ -304,7 +302,7 @@ impl Sample {
     }
 }
 
-#[cfg(all(test, feature = "profile"))]
+#[cfg(test)]
 mod tests {
     use super::*;
 

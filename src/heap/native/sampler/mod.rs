@@ -35,7 +35,6 @@ pub(super) fn start_for_command() {
 }
 
 /// Samples into memory, until [`finish`]. No other thread may have used the heap yet.
-#[cfg(feature = "profile")]
 pub fn start_in_memory() {
     if super::aside::is_chosen() {
         return warn(&[b"no profile: the heap has stepped aside for another tool"]);
@@ -60,7 +59,6 @@ fn start(zeros: Addr) {
     local::with(|local| local.fast_cache.set(None));
 }
 
-#[cfg(feature = "profile")]
 pub fn finish() -> Option<&'static mut Book> {
     IS_ON.swap(false, Relaxed).then(|| locked(Option::take))??
 }
