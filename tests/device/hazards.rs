@@ -7,7 +7,7 @@ use crate::{AMPLE, MIB, Rig};
 
 #[test]
 fn the_strict_driver_notices_a_race() {
-    let driver = crate::Strict::new(false, AMPLE);
+    let driver = crate::Strict::new(None, AMPLE);
     let address = tensorheap::device::Driver::allocate_segment(&driver, 512).unwrap();
     driver.device().launch(0, address..address + 512, Write);
     driver.device().launch(1, address + 511..address + 512, Read);

@@ -32,7 +32,7 @@ struct Lane(StreamHandle<Strict>, usize);
 
 impl Rig {
     fn new(has_pages: bool, capacity: usize) -> Self {
-        let driver = Strict::new(has_pages, capacity);
+        let driver = Strict::new(has_pages.then_some(strict::PAGE), capacity);
         Self { allocator: CachingAllocator::new(driver.clone()), driver }
     }
 

@@ -51,7 +51,7 @@ pub fn run(program: &[u8], faults: Range<usize>) -> usize {
     let Some((&setup, program)) = program.split_first() else { return 0 };
     // With small pages, handles are of several even on a small device.
     let page = [None, Some(PAGE), Some(PAGE / 4), Some(PAGE / 32)][usize::from(setup & 3)];
-    let driver = Strict::with_page(page, (32 << (setup >> 2 & 3)) * PAGE);
+    let driver = Strict::new(page, (32 << (setup >> 2 & 3)) * PAGE);
     driver.device().faults = faults;
     driver.device().faults_are_exhaustion = setup & 16 != 0;
     let allocator = CachingAllocator::new(driver.clone());

@@ -187,11 +187,7 @@ pub struct Strict {
 }
 
 impl Strict {
-    pub fn new(has_pages: bool, capacity: usize) -> Self {
-        Self::with_page(has_pages.then_some(PAGE), capacity)
-    }
-
-    pub fn with_page(page: Option<usize>, capacity: usize) -> Self {
+    pub fn new(page: Option<usize>, capacity: usize) -> Self {
         Self { page, device: Arc::new(Mutex::new(Device { capacity, ..Device::default() })) }
     }
 

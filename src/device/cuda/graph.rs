@@ -91,6 +91,7 @@ impl Capture {
     /// Captures `stream` too, as a branch that starts here and is joined at the end.
     ///
     /// Branches are not ordered by the buffers that they use: join them with cudarc's events where they share one.
+    /// So from here on, what the capture drops is not reused in it.
     ///
     /// # Errors
     ///
