@@ -1,5 +1,6 @@
 //! Real programs as workloads. None knows which allocator it runs on. `../README.md` defines each.
 
+mod convolution;
 mod embedding;
 mod patterns;
 mod training;
@@ -10,6 +11,7 @@ use harness::{Workload, mix};
 const WORKLOADS: &[Workload] = &[
     Workload::new("real/candle_minilm", |meter| embedding::run(meter).expect("embedding failed")),
     Workload::new("real/candle_training", |meter| training::run(meter).expect("training failed")),
+    Workload::new("real/burn_training", convolution::run),
     Workload::new("real/regex_compile", patterns::run),
 ];
 
