@@ -1,6 +1,6 @@
 """Compares `tensorheap estimate --model --kernels cpu` with real CPU tensors, MemTracker and accelerate.
 
-Prints the table of docs/estimating.md, and fails if an estimate is more than 2% off. Takes models' names to run only
+Prints the table of docs/benchmarks.md, and fails if an estimate is more than 2% off. Takes models' names to run only
 those. The real step is written apart from the package's, and is measured by PyTorch's profiler.
 """
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from ._errors import RecordingError, needing_torch
 
 __all__ = ["NotActiveError", "RecordingError", "Settings", "Stats", "active", "configure", "reset_peak", "stats", "trim"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _UNSET = 2**64 - 1
 
