@@ -101,7 +101,6 @@ mod manual {
     pages! {
         readme: "../README.md",
         budgets: "../docs/budgets.md",
-        coming_from: "../docs/coming-from.md",
         cuda: "../docs/cuda.md",
         datasets: "../docs/datasets.md",
         debugging: "../docs/debugging.md",
