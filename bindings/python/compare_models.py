@@ -110,6 +110,9 @@ def main() -> None:
         weights = sum(weight.nbytes for weight in model.parameters())
         batch = IMAGES if model.main_input_name == "pixel_values" else BATCH
         for mode in MODES:
+            if mode == "autocast" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+                print(f"{name}: autocast is skipped, as this processor is too slow in bf16", file=sys.stderr)
+                continue
             with tempfile.TemporaryDirectory() as folder:
                 config.save_pretrained(folder)
                 ours, real = estimated_peak(folder, batch, mode), real_peak(model, mode)
