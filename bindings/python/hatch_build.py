@@ -19,6 +19,8 @@ RUST = [
     "Cargo.lock",
     "build.rs",
     "README.md",
+    "LICENSE-APACHE",
+    "LICENSE-MIT",
     "src",
     "examples",
     "tests",
