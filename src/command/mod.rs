@@ -24,6 +24,7 @@ use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::error::ErrorKind;
 use clap::{Args, Subcommand, ValueEnum};
 use files::{Output, Source};
+pub use verdict::capacity;
 
 use crate::trace::{AllocTrace, Bytes, Plain, snapshot};
 use crate::{Error, Result};

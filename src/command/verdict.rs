@@ -21,7 +21,8 @@ pub struct Gpu {
     pub allowance: Bytes,
 }
 
-fn capacity(text: &str) -> Result<Bytes> {
+/// A size for which a small bare number is surely meant in GiB.
+pub fn capacity(text: &str) -> Result<Bytes> {
     match text.parse()? {
         Bytes(bytes @ ..1024) => Err(Error::InvalidArgument(format!("give it a unit, as in {bytes}GiB"))),
         bytes => Ok(bytes),

@@ -102,6 +102,7 @@ fn streams_signals_and_the_exit_status_are_the_programs() {
 fn the_limit_holds_and_stats_come_once_even_if_standard_error_is_closed() {
     let (home, block) = (home(), "dd if=/dev/zero of=/dev/null bs=30M count=1 status=none");
     assert_ne!(refusal(home.path(), &format!("run --limit 20MiB {block}")).0, 0);
+    assert!(refusal(home.path(), "run --limit 8 true").1.contains("as in 8GiB"));
     let (status, stats) =
         refusal(home.path(), &format!("run --limit 40MiB --stats sh -c '/bin/true; exec {block}'"));
     let peak: usize =

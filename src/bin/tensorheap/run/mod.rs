@@ -18,9 +18,9 @@ use tensorheap::trace::Bytes;
 #[derive(Args)]
 pub struct Options {
     /// Make allocation fail beyond this, such as 8GiB, in each process
-    #[arg(long, value_name = "SIZE")]
+    #[arg(long, value_name = "SIZE", value_parser = tensorheap::command::capacity)]
     limit: Option<Bytes>,
-    /// End with the peak, live and cached bytes on standard error
+    /// End with the first process's peak, live and cached bytes of malloc, on standard error
     #[arg(long)]
     stats: bool,
     /// Write who held the memory at the peak and at the end: a flame graph if FILE ends in .svg, and pprof otherwise
