@@ -263,7 +263,13 @@ impl Model {
 /// Mostly small and plainly aligned, but with enough blocks of several frames to have pages moved.
 fn layout(a: u8, b: u8, c: u8) -> Layout {
     let octave: usize = 1 << if a < 160 { a % 20 } else { 20 + a % 4 };
-    let size = octave + octave * usize::from(b / 8) / 32 - usize::from(b % 8 == 1 && octave > 1);
+    // Most sizes are round. Some fall just short of that, and some end anywhere in a page.
+    let short = match b % 8 {
+        1 => 1,
+        2 | 3 => usize::from(c) * 37,
+        _ => 0,
+    };
+    let size = octave + octave * usize::from(b / 8) / 32 - short % octave;
     Layout::from_size_align(size, 1 << if c < 200 { c % 5 } else { c % 24 }).unwrap()
 }
 
