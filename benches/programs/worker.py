@@ -1,5 +1,6 @@
 """Runs one program: a step for each line read, answered by a line of JSON with what the step cost."""
 
+import ctypes
 import json
 import os
 import random
@@ -7,7 +8,6 @@ import resource
 import sys
 import time
 import zlib
-from pathlib import Path
 
 import numpy as np
 from programs import PROGRAMS
@@ -23,10 +23,10 @@ def spent() -> dict[str, float]:
 
 
 def main() -> None:
-    # The loader only warns of a library that it cannot find.
-    library = Path(os.environ.get("LD_PRELOAD", "")).name
-    if library not in Path("/proc/self/maps").read_text():
-        sys.exit(f"{library} was not preloaded")
+    # The loader only warns of a library that it cannot find, and some builds of mimalloc leave `malloc` alone.
+    ours, glibcs = (ctypes.cast(ctypes.CDLL(name).malloc, ctypes.c_void_p).value for name in (None, "libc.so.6"))
+    if "LD_PRELOAD" in os.environ and ours == glibcs:
+        sys.exit(f"{os.environ['LD_PRELOAD']} has not replaced malloc")
 
     random.seed(0)
     steps = PROGRAMS[sys.argv[1]]()
