@@ -50,7 +50,7 @@ fn model(pages: usize, test: fn([Lane; 2])) {
     for has_pages in [true, false] {
         loom::model(move || {
             let run = move || {
-                let driver = Strict::new(has_pages, pages * PAGE);
+                let driver = Strict::new(has_pages.then_some(PAGE), pages * PAGE);
                 let allocator = CachingAllocator::new(driver.clone());
                 let lane =
                     |number| Lane { stream: allocator.add_stream(number), number, driver: driver.clone() };
