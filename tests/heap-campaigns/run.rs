@@ -15,7 +15,7 @@ const MIB: usize = 1 << 20;
 const PARTS: u32 = 10;
 
 /// Rounds before the time starts. Addresses and mappings take about this many to reach their level.
-const WARM_UP: usize = 150;
+const WARM_UP: usize = 1000;
 
 /// A part has this many rounds even on a machine that stalls.
 const LEAST_ROUNDS: usize = 10;
