@@ -130,7 +130,7 @@ pub extern "C" fn aligned_alloc(align: usize, size: usize) -> *mut u8 {
 fn is_glibc_strict() -> bool {
     // SAFETY: it is a constant C string.
     let version = unsafe { std::ffi::CStr::from_ptr(libc::gnu_get_libc_version()) };
-    version.to_bytes() >= b"2.38"
+    version.to_bytes() >= b"2.38".as_slice()
 }
 
 #[unsafe(no_mangle)]
