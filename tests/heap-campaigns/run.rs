@@ -23,6 +23,9 @@ const LEAST_ROUNDS: usize = 10;
 /// What is watched, and by how much it may exceed 1.1 times its level.
 const FIGURES: [(&str, usize); 3] = [("resident MiB", 16), ("address MiB", 64), ("mappings", 64)];
 
+/// The rounds hold up to about 200 MiB at once, so a level above this is a fault too.
+const MOST_RESIDENT_MIB: usize = 280;
+
 /// Blocks that live for a round or less, and blocks that live for hundreds.
 static PASSING: Shelf = Shelf::new();
 static LASTING: Shelf = Shelf::new();
@@ -54,6 +57,10 @@ pub fn soak(time: Duration) -> ExitCode {
             verdict = ExitCode::FAILURE;
         }
     }
+    if medians.iter().any(|&[resident, ..]| resident > MOST_RESIDENT_MIB) {
+        eprintln!("free pages have piled up");
+        verdict = ExitCode::FAILURE;
+    }
     verdict
 }
 
@@ -76,7 +83,7 @@ fn round(rng: &mut Rng) -> [usize; 3] {
     }
     workers.into_iter().for_each(|worker| worker.join().expect("a worker failed"));
     let figures = [resident() / MIB, status("VmSize:") / MIB, mapping_count()];
-    // Seldom, because it would hide whatever builds up in between.
+    // Seldom, because it would hide whatever builds up in between. It does not reach the `malloc` library.
     if rng.u16(..500) == 0 {
         tensorheap::trim();
     }

@@ -171,6 +171,20 @@ fn a_growing_block_is_extended_or_remapped() {
 }
 
 #[test]
+fn remapping_over_and_over_piles_up_no_free_pages() {
+    let mut model = Model::new(4096);
+    model.heap.pages.os.kernel().memory = 1 << 40;
+    model.burst(60 * MIB, 0);
+    for _ in 0..100 {
+        // It starts in the middle of a frame, and cannot grow in place.
+        [3, 6, 3].into_iter().for_each(|size| _ = model.take(size * MIB));
+        assert!(model.blocks[1].resize(&model.heap, model.caches[0], bytes(10 * MIB)));
+        model.free_all();
+    }
+    assert!(model.resident() <= 72 * MIB, "{:?}", model.stats());
+}
+
+#[test]
 fn a_block_that_grows_into_a_new_reservation_leaves_no_frame_unaudited() {
     let mut model = Model::new(4096);
     let [_, _, _, idle, _] = [300 << 10, 9 * MIB, MIB, 12 * MIB, MIB].map(|size| model.take(size));

@@ -135,7 +135,13 @@ impl<O: Os> PageHeap<O> {
 
     /// Prepares for `fresh` bytes to be faulted in for `span`, of which some are `refaulted` and the `margins` will be
     /// free. Says whether the heap is big, and what the span's kind holds.
-    fn make_room(&self, fresh: usize, refaulted: usize, margins: usize, span: Span) -> (bool, usize) {
+    pub(super) fn make_room(
+        &self,
+        fresh: usize,
+        refaulted: usize,
+        margins: usize,
+        span: Span,
+    ) -> (bool, usize) {
         let mut books = self.books();
         let now = books.heat.now();
         books.slack.note_refaults(refaulted, now);

@@ -110,6 +110,8 @@ impl<O: Os> PageHeap<O> {
         books.release(span, if is_hollow { State::Cold } else { State::Warm });
         books.note_peak();
         self.unlock_and_tend(books);
+        // What was copied in place of frames has taken new pages, and left as many free.
+        self.make_room(frames.end - old.start.align_down(FRAME) - moved.len(), 0, 0, new);
         Some(new)
     }
 }
