@@ -6,7 +6,7 @@
 use std::cell::Cell;
 use std::io;
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
@@ -88,12 +88,14 @@ fn watch_forks() {
         GENERATION.fetch_add(1, Relaxed);
     }
     static IS_WATCHING: AtomicBool = AtomicBool::new(false);
-    if !IS_WATCHING.load(Relaxed) && !IS_WATCHING.swap(true, Relaxed) {
+    // Threads that race each register, so that none takes a lock unwatched. The handlers can run twice.
+    if !IS_WATCHING.load(Acquire) {
         // SAFETY: the handlers touch only atomics and a plain thread-local.
         #[cfg(unix)]
         unsafe {
             libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child))
         };
+        IS_WATCHING.store(true, Release);
     }
 }
 
