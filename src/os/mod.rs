@@ -16,6 +16,7 @@ pub(crate) use addr::{Addr, Extent};
 pub(crate) use bell::Bell;
 use linux::futex;
 pub(crate) use linux::inspect::note_environment;
+pub(crate) use linux::loader::{is_in_loader, note_loader};
 pub(crate) use linux::process::{
     ThreadExit, fatal, may_be_vforked, note_process, on_fork, pin_library, warn,
 };

@@ -7,12 +7,10 @@
 
 mod control;
 mod fork;
-mod loader;
 mod report;
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::ffi::c_int;
-use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 
 use tensorheap::{TensorHeap, sizeless};
@@ -58,15 +56,10 @@ fn allocate(size: usize, align: usize) -> *mut u8 {
     with_layout(size, align, |layout| unsafe { TensorHeap.alloc(layout) })
 }
 
-loader::export_with_caller!(malloc, malloc_from);
-loader::export_with_caller!(calloc, calloc_from);
-loader::export_with_caller!(realloc, realloc_from);
-
-extern "C" fn malloc_from(size: usize, _: MaybeUninit<usize>, caller: usize) -> *mut u8 {
+#[unsafe(no_mangle)]
+pub extern "C" fn malloc(size: usize) -> *mut u8 {
     // Knowing this, the compiler leaves out all checks of the layout.
-    loader::serve(caller, move || {
-        if (1..=SMALL).contains(&size) { allocate(size, ALIGN) } else { allocate_any(size) }
-    })
+    if (1..=SMALL).contains(&size) { allocate(size, ALIGN) } else { allocate_any(size) }
 }
 
 #[inline(never)]
@@ -74,10 +67,10 @@ extern "C" fn allocate_any(size: usize) -> *mut u8 {
     allocate(size, ALIGN)
 }
 
-extern "C" fn calloc_from(count: usize, size: usize, caller: usize) -> *mut u8 {
+#[unsafe(no_mangle)]
+pub extern "C" fn calloc(count: usize, size: usize) -> *mut u8 {
     // SAFETY: the layout is not empty.
-    let allocate = |layout| unsafe { TensorHeap.alloc_zeroed(layout) };
-    loader::serve(caller, move || with_layout(count.saturating_mul(size), ALIGN, allocate))
+    with_layout(count.saturating_mul(size), ALIGN, |layout| unsafe { TensorHeap.alloc_zeroed(layout) })
 }
 
 #[unsafe(no_mangle)]
@@ -86,18 +79,19 @@ pub unsafe extern "C" fn free(block: *mut u8) {
     unsafe { sizeless::free(block) }
 }
 
-unsafe extern "C" fn realloc_from(block: *mut u8, size: usize, caller: usize) -> *mut u8 {
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn realloc(block: *mut u8, size: usize) -> *mut u8 {
+    if block.is_null() {
+        return allocate(size, ALIGN);
+    }
     // SAFETY: the caller owns the block.
-    loader::serve(caller, move || unsafe {
-        if block.is_null() {
-            return allocate(size, ALIGN);
-        }
+    unsafe {
         if size == 0 {
             sizeless::free(block);
             return null_mut();
         }
         with_layout(size, ALIGN, |new| sizeless::reallocate(block, sizeless::layout_of(block), new))
-    })
+    }
 }
 
 #[unsafe(no_mangle)]

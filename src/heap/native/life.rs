@@ -39,21 +39,16 @@ pub fn with_cache<T>(is_allocating: bool, work: impl FnOnce(Option<Owner>) -> T)
     outcome
 }
 
-/// Runs `work`, whose allocations must not start the background thread.
-#[cold]
-#[inline(never)]
-pub fn cautiously<T>(work: impl FnOnce() -> T) -> T {
-    let before = local::with(|local| local.must_not_spawn.replace(true));
-    let outcome = work();
-    local::with(|local| local.must_not_spawn.set(before));
-    outcome
-}
-
 #[cold]
 fn start(is_allocating: bool) -> Option<Owner> {
-    // It may call `calloc`, here perhaps from a `free` that glibc makes under the lock of `pthread_create`.
-    let watch_exit = || cautiously(|| THREAD_EXIT.watch_this_thread());
     local::with(|local| {
+        // It may call `calloc`, here perhaps from a `free` that glibc makes under the lock of `pthread_create`.
+        let watch_exit = || {
+            local.must_not_spawn.set(true);
+            let is_watched = THREAD_EXIT.watch_this_thread();
+            local.must_not_spawn.set(false);
+            is_watched
+        };
         // First, for that `calloc`.
         if local.has_started.replace(true) {
             return None;
@@ -87,9 +82,15 @@ extern "C" fn on_thread_exit(_: *mut c_void) {
 }
 
 fn dismiss_keeper_if_alone() {
-    if HEAP.pages.bell.is_attended() && HEAP.caches.threads() == cache().iter().len() {
+    if HEAP.caches.threads() > cache().iter().len() {
+        return;
+    }
+    if HEAP.pages.bell.is_attended() {
         HEAP.pages.dismiss_keeper();
         global::await_unwanted_keeper();
+    } else {
+        // It may have just retired.
+        os::await_exit_of_spawned();
     }
 }
 
@@ -99,6 +100,7 @@ fn dismiss_keeper_if_alone() {
 static ON_LOAD: extern "C" fn() = {
     extern "C" fn on_load() {
         os::pin_library();
+        os::note_loader();
         watch_forks();
     }
     on_load

@@ -21,7 +21,7 @@ pub struct Local {
     pub frees: Cell<u8>,
     /// Whether it has been given a cache. Without one it then stays so, as its exit has run or cannot be watched for.
     pub has_started: Cell<bool>,
-    /// Whether `pthread_create` could now hang, find the loader's lists half changed, or start the last thread.
+    /// Whether `pthread_create` could now hang, or start the last thread.
     pub must_not_spawn: Cell<bool>,
 }
 

@@ -4,8 +4,8 @@ use std::alloc::Layout;
 
 pub use super::global::reallocate;
 use super::global::{self, HEAP};
+pub use super::life::watch_forks;
 use super::life::{self, with_cache};
-pub use super::life::{cautiously, watch_forks};
 use super::misuse::{self, UNCACHED};
 use super::sampler;
 use super::small::{Class, Owner};

@@ -5,6 +5,7 @@ pub(super) mod address_space;
 mod file;
 pub(super) mod futex;
 pub(crate) mod inspect;
+pub(super) mod loader;
 mod machine;
 mod mappings;
 #[cfg(feature = "_sampler")]

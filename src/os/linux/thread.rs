@@ -86,10 +86,10 @@ pub(super) fn spawn(work: fn()) -> bool {
 /// `unshare` still counts it.
 pub(crate) fn await_exit_of_spawned() {
     let _errno = super::SavedErrno::new();
-    let spawned = SPAWNED.load(Relaxed);
+    let spawned @ 1.. = SPAWNED.load(Relaxed) else { return };
     // SAFETY: signal zero only asks whether the thread exists.
     let exists = || unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), spawned, 0) == 0 };
-    (0..PATIENCE.1).take_while(|_| spawned != 0 && exists()).for_each(|_| Linux.sleep(PATIENCE.0));
+    (0..PATIENCE.1).take_while(|_| spawned != id() && exists()).for_each(|_| Linux.sleep(PATIENCE.0));
     _ = SPAWNED.compare_exchange(spawned, 0, Relaxed, Relaxed);
 }
 

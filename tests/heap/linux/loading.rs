@@ -1,14 +1,15 @@
 //! The heap inside a shared library, such as a Python extension.
 
-use std::ffi::{CStr, CString, c_void};
+use std::ffi::{CStr, CString, c_int, c_void};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Barrier;
+use std::time::Duration;
 use std::{env, fs, thread};
 
-use super::eventually;
 use super::isolation::isolated;
 use super::process::{in_forked_child, resident, status};
+use super::{eventually, touched};
 use crate::MIB;
 
 /// `cargo test` builds it with the other examples, unless it is told to build only some targets.
@@ -91,5 +92,30 @@ fn dlclose_is_survived_by_a_thread_that_exits_later_and_by_the_background_thread
         });
         in_forked_child(|| {});
         eventually(|| resident() < 8 * MIB && status("Threads:") == 2);
+    });
+}
+
+/// `dlopen` waits for this thread, and holds the lock that `pthread_create` needs.
+#[test]
+fn the_heap_grows_in_dl_iterate_phdr_beside_dlopen() {
+    static INSIDE: Barrier = Barrier::new(2);
+    extern "C" fn grow(_: *mut libc::dl_phdr_info, _: usize, _: *mut c_void) -> c_int {
+        INSIDE.wait();
+        thread::sleep(Duration::from_millis(200));
+        touched(64 * MIB).leak();
+        1
+    }
+    let path = plugin_path();
+    isolated(|| {
+        let opener = thread::spawn(move || {
+            INSIDE.wait();
+            Plugin::open(&path).close();
+        });
+        // SAFETY: the callback uses no data.
+        unsafe { libc::dl_iterate_phdr(Some(grow), std::ptr::null_mut()) };
+        opener.join().unwrap();
+        // The background thread starts at the next chance.
+        drop(touched(64 * MIB));
+        eventually(|| status("Threads:") == 3);
     });
 }

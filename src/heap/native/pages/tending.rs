@@ -103,6 +103,7 @@ impl<O: Os> PageHeap<O> {
         if books.settings.background_thread
             && books.faulted.min(books.footprint()) >= WORTH_WATCHING
             && !os::may_be_vforked()
+            && !os::is_in_loader()
             && self.bell.hire()
         {
             (books.is_keeper_dismissed, books.faulted) = (false, 0);
