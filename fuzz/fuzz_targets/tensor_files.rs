@@ -4,7 +4,7 @@
 use arbitrary::Arbitrary;
 use std::io::Write;
 use tensorheap::tensor::AnyTensor;
-use tensorheap::tensor::files::{Safetensors, npy_from_bytes};
+use tensorheap::tensor::files::{Safetensors, read_npy};
 use zip::{CompressionMethod, ZipWriter, write::SimpleFileOptions};
 
 /// In safetensors, in `.npy` where it has one of that size, and in bits.
@@ -84,9 +84,9 @@ fn read(file: &[u8]) -> Option<Vec<u64>> {
     let values = |tensor: tensorheap::Result<AnyTensor>| Some(inspect(&tensor.ok()?, most_bytes));
     let mut found = Vec::new();
     let opened = Safetensors::from_bytes(file.to_vec());
+    let mut copy = tempfile::NamedTempFile::new().unwrap();
+    copy.write_all(file).unwrap();
     if let Ok(opened) = &opened {
-        let mut copy = tempfile::NamedTempFile::new().unwrap();
-        copy.write_all(file).unwrap();
         // SAFETY: nothing else knows of this file.
         let others = [unsafe { Safetensors::map(&copy) }, Safetensors::open(&copy)].map(Result::unwrap);
         found.extend(opened.names().map(|name| values(opened.get(name))));
@@ -100,7 +100,7 @@ fn read(file: &[u8]) -> Option<Vec<u64>> {
         assert!(theirs.iter().all(|(name, view)| ours.shape(name).unwrap() == view.shape()));
     }
     let first = found.into_iter().next().flatten();
-    assert_eq!(values(npy_from_bytes(file)), first.clone().filter(|_| file.starts_with(b"\x93NUMPY")));
+    assert_eq!(values(read_npy(&copy)), first.clone().filter(|_| file.starts_with(b"\x93NUMPY")));
     first
 }
 

@@ -9,21 +9,21 @@ use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
 use std::mem::MaybeUninit;
 use std::path::{Path, PathBuf};
 
-pub(super) struct Content<'a> {
+pub(super) struct Content {
     pub(super) path: Option<PathBuf>,
     /// As it was on opening: every header is held to this.
     pub(super) len: u64,
-    pub(super) bytes: Bytes<'a>,
+    pub(super) bytes: Bytes,
 }
 
-pub(super) enum Bytes<'a> {
+pub(super) enum Bytes {
     /// Only ever read at a position: threads and forked children share its cursor.
     File(File),
     Mapped(Arc<Mmap>),
-    Memory(Box<dyn AsRef<[u8]> + Send + Sync + 'a>),
+    Memory(Box<dyn AsRef<[u8]> + Send + Sync>),
 }
 
-impl<'a> Content<'a> {
+impl Content {
     pub(super) fn open(path: &Path) -> Result<Self> {
         Self::at(path, |file| Ok(Bytes::File(file)))
     }
@@ -35,7 +35,7 @@ impl<'a> Content<'a> {
         Self::at(path, |file| Ok(Bytes::Mapped(Arc::new(unsafe { Mmap::map(&file) }?))))
     }
 
-    fn at(path: &Path, bytes: impl FnOnce(File) -> Result<Bytes<'a>>) -> Result<Self> {
+    fn at(path: &Path, bytes: impl FnOnce(File) -> Result<Bytes>) -> Result<Self> {
         // Asked first, because opening a pipe would wait.
         if !fs::metadata(path)?.is_file() {
             return Err(invalid("not a regular file"));
@@ -44,7 +44,7 @@ impl<'a> Content<'a> {
         Ok(Self { path: Some(path.to_owned()), len: file.metadata()?.len(), bytes: bytes(file)? })
     }
 
-    pub(super) fn in_memory(bytes: impl AsRef<[u8]> + Send + Sync + 'a) -> Self {
+    pub(super) fn in_memory(bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
         Self { path: None, len: bytes.as_ref().len() as u64, bytes: Bytes::Memory(Box::new(bytes)) }
     }
 
@@ -110,7 +110,7 @@ pub(super) fn read_up_to(source: impl Read, len: u64) -> io::Result<Vec<u8>> {
 
 /// A position of one's own in shared content.
 pub(super) struct Reader<'a> {
-    content: &'a Content<'a>,
+    content: &'a Content,
     position: u64,
 }
 

@@ -56,7 +56,7 @@ impl Array {
 
 pub(super) enum Source<'a> {
     /// From this position on.
-    At(&'a Content<'a>, u64),
+    At(&'a Content, u64),
     /// It can only be read in order.
     Stream(&'a mut dyn Read),
 }

@@ -22,7 +22,7 @@ pub(super) enum Format {
 
 impl Format {
     /// Fails for a file that cannot be read, saying what it is.
-    pub(super) fn of(content: &Content<'_>) -> Result<Self> {
+    pub(super) fn of(content: &Content) -> Result<Self> {
         let start = read_up_to(content.reader(0), START_BYTES)?;
         let text = start.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&start).trim_ascii_start();
         let refusal = match &start[..] {

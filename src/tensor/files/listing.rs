@@ -17,7 +17,7 @@ pub(super) struct Listing {
 
 pub(super) struct Entry {
     pub(super) name: String,
-    pub(super) content: Arc<Content<'static>>,
+    pub(super) content: Arc<Content>,
     /// An array that no tensor can hold is still listed, and does not keep the others from being read.
     pub(super) stored: Result<(Array, Place)>,
 }
@@ -33,7 +33,7 @@ pub(super) type Arrays = Vec<(String, Result<(Array, Place)>)>;
 
 impl Listing {
     /// Reads the headers of one file. If its format has no names, its first array is called `name`.
-    pub(super) fn of(content: Content<'static>, format: Format, name: &str) -> Result<Self> {
+    pub(super) fn of(content: Content, format: Format, name: &str) -> Result<Self> {
         let (arrays, metadata) = match format {
             Format::Safetensors => safetensors::list(&content)?,
             Format::Npy => (npy::list(&content, name)?, BTreeMap::new()),

@@ -28,7 +28,7 @@ mod safetensors;
 mod shards;
 
 pub use self::safetensors::save_safetensors;
-pub use npy::{npy_from_bytes, read_npy, read_npy_in, save_npy};
+pub use npy::{read_npy, read_npy_in, save_npy};
 pub use opened::Safetensors;
 
 fn invalid(cause: impl Into<String>) -> crate::Error {

@@ -42,12 +42,7 @@ pub fn read_npy_in<A: Allocator>(path: impl AsRef<Path>, memory: A) -> Result<An
     Content::open(path).and_then(|content| read(&content, memory)).map_err(|error| error.in_file(path))
 }
 
-/// As [`read_npy`], from the content of a file.
-pub fn npy_from_bytes(content: &[u8]) -> Result<AnyTensor> {
-    read(&Content::in_memory(content), DefaultMemory::default())
-}
-
-fn read<A: Allocator>(content: &Content<'_>, memory: A) -> Result<AnyTensor<A>> {
+fn read<A: Allocator>(content: &Content, memory: A) -> Result<AnyTensor<A>> {
     let other = match Format::of(content)? {
         Format::Npy => {
             let (array, start) = read_header(content.reader(0), content.len)?;
@@ -61,7 +56,7 @@ fn read<A: Allocator>(content: &Content<'_>, memory: A) -> Result<AnyTensor<A>> 
 }
 
 /// The first array, and those that were appended to it. Anything else after them is ignored, as by numpy.
-pub(super) fn list(content: &Content<'_>, name: &str) -> Result<Arrays> {
+pub(super) fn list(content: &Content, name: &str) -> Result<Arrays> {
     let (mut arrays, mut position) = (Arrays::new(), 0);
     while read_up_to(content.reader(position), MAGIC.len() as u64)? == MAGIC {
         let name = if arrays.is_empty() { name.to_owned() } else { format!("{name}.{}", arrays.len()) };

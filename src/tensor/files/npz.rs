@@ -25,7 +25,7 @@ pub(super) struct Member {
 }
 
 /// The members that are arrays.
-pub(super) fn list(content: &Content<'_>) -> Result<Arrays> {
+pub(super) fn list(content: &Content) -> Result<Arrays> {
     let directory = ZipArchive::new(BufReader::new(content.reader(0))).map_err(refused)?.metadata();
     let (mut arrays, mut unclaimed) = (Arrays::new(), content.len);
     for index in 0..directory.len() {
@@ -57,7 +57,7 @@ pub(super) fn list(content: &Content<'_>) -> Result<Arrays> {
 
 /// Reads a member's header, unless it is some other file that was packed along.
 fn look_into(
-    content: &Content<'_>,
+    content: &Content,
     directory: &Arc<ZipArchiveMetadata>,
     index: usize,
 ) -> Result<Option<(Array, Place)>> {
@@ -76,7 +76,7 @@ fn look_into(
 impl Member {
     pub(super) fn read<A: Allocator>(
         &self,
-        content: &Content<'_>,
+        content: &Content,
         array: &Array,
         memory: A,
     ) -> Result<AnyTensor<A>> {

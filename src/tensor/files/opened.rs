@@ -142,7 +142,7 @@ impl Safetensors {
     fn with<'a, T>(
         &'a self,
         name: &str,
-        work: impl FnOnce(&'a Content<'static>, &'a Array, &'a Place) -> Result<T>,
+        work: impl FnOnce(&'a Content, &'a Array, &'a Place) -> Result<T>,
     ) -> Result<T> {
         let entries = &self.listing.entries;
         let found = self.by_name.binary_search_by_key(&name, |&index| &entries[index].name);
@@ -161,7 +161,7 @@ impl Safetensors {
 
 /// A tensor over a mapping's own bytes, if they can be used as they lie. Other memory is never lent: a budget
 /// would count the tensor, and not all that it keeps alive.
-fn lend(content: &Content<'static>, array: &Array, place: &Place) -> Option<AnyTensor> {
+fn lend(content: &Content, array: &Array, place: &Place) -> Option<AnyTensor> {
     let (Bytes::Mapped(mapping), &Place::At(start)) = (&content.bytes, place) else { return None };
     let data = content.slice(start, array.bytes().ok()?).filter(|data| array.is_usable_as(data))?;
     let geometry = array.geometry().ok()?;

@@ -48,7 +48,7 @@ const DTYPES: [(Dtype, DType); 22] = [
 ];
 
 /// The tensors and the metadata. The safetensors crate's own parser is slower, and names no entry that it refuses.
-pub(super) fn list(content: &Content<'_>) -> Result<(Arrays, BTreeMap<String, String>)> {
+pub(super) fn list(content: &Content) -> Result<(Arrays, BTreeMap<String, String>)> {
     let json = read_header(content)?;
     let data_start = PREFIX_BYTES + json.len() as u64;
     let mut entries: BTreeMap<String, &RawValue> =
@@ -80,7 +80,7 @@ pub(super) fn list(content: &Content<'_>) -> Result<(Arrays, BTreeMap<String, St
     }
 }
 
-fn read_header(content: &Content<'_>) -> Result<Vec<u8>> {
+fn read_header(content: &Content) -> Result<Vec<u8>> {
     let (mut source, mut prefix) = (content.reader(0), [0; PREFIX_BYTES as usize]);
     source.read_exact(&mut prefix)?;
     match (u64::from_le_bytes(prefix), content.len - PREFIX_BYTES) {

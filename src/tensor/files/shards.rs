@@ -26,7 +26,7 @@ const TOTALS: [&str; 2] = ["total_size", "total_parameters"];
 const SHOWN: usize = 8;
 
 /// Opens or maps a file.
-pub(super) type Open<'a> = &'a dyn Fn(&Path) -> Result<Content<'static>>;
+pub(super) type Open<'a> = &'a dyn Fn(&Path) -> Result<Content>;
 
 /// The file to open for `folder`.
 pub(super) fn find_model(folder: &Path) -> Result<PathBuf> {
@@ -58,7 +58,7 @@ fn is_one_of_several(name: &str) -> bool {
 }
 
 /// All that the shards of `index` hold. Where two of them hold one name, the index decides.
-pub(super) fn list(index: &Content<'_>, folder: &Path, open: Open<'_>) -> Result<Listing> {
+pub(super) fn list(index: &Content, folder: &Path, open: Open<'_>) -> Result<Listing> {
     let index = parse(index)?;
     let Some(weight_map) = index["weight_map"].as_object() else {
         return Err(invalid("this is JSON, but no index of shards: it has no \"weight_map\""));
@@ -107,7 +107,7 @@ pub(super) fn list(index: &Content<'_>, folder: &Path, open: Open<'_>) -> Result
     Ok(whole)
 }
 
-fn parse(index: &Content<'_>) -> Result<Value> {
+fn parse(index: &Content) -> Result<Value> {
     if index.len > MAX_HEADER_BYTES {
         return Err(invalid(format!("this is JSON above the limit for an index, {MAX_HEADER_BYTES} bytes")));
     }

@@ -14,7 +14,7 @@ use std::io::Write;
 use std::path::Path;
 use tensorheap::TensorHeap;
 use tensorheap::arena::{Budget, Budgeted};
-use tensorheap::tensor::files::{Safetensors, npy_from_bytes, read_npy, save_npy, save_safetensors};
+use tensorheap::tensor::files::{Safetensors, read_npy, save_npy, save_safetensors};
 use tensorheap::tensor::{AnyTensor, Tensor};
 use zip::CompressionMethod::{self, Deflated, Stored};
 
@@ -24,6 +24,12 @@ fn npy(header: &str, data: &[u8]) -> Vec<u8> {
 
 fn plain_npy(descr: &str, shape: &str, data: &[u8]) -> Vec<u8> {
     npy(&format!("{{'descr': {descr}, 'fortran_order': False, 'shape': {shape}, }}\n"), data)
+}
+
+fn npy_from_bytes(content: &[u8]) -> tensorheap::Result<AnyTensor> {
+    let mut file = tempfile::NamedTempFile::new()?;
+    file.write_all(content)?;
+    read_npy(&file)
 }
 
 fn safetensors(header: &str, data: &[u8]) -> Vec<u8> {
