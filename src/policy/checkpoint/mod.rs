@@ -98,8 +98,8 @@ impl<M: Memory + Clone + Send + Sync + 'static> Checkpointer<M> {
 
 impl<M: Memory + Clone> Checkpointer<M> {
     /// Stores a tensor with no recipe, in place of any of that name. `cost` is what making it again would
-    /// cost the caller. It can be evicted, and is then lost: but only for a request that this lets succeed, and not while
-    /// it is the input of a recipe.
+    /// cost the caller. It can be evicted, and is then lost: but only for a request that this lets fit the budget, and
+    /// not while it is the input of a recipe.
     ///
     /// # Errors
     /// [`InvalidArgument`](crate::Error::InvalidArgument) if `cost` is negative or not finite;
