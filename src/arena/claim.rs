@@ -125,7 +125,7 @@ impl<'a> Turn<'a> {
         }
     }
 
-    /// It ends, since each step takes from a policy that nobody has refilled, makes a new low, or uses up a chance.
+    /// It ends, since each step frees memory of a policy that nobody has refilled, makes a new low, or uses up a chance.
     fn search<T>(&self, attempt: Attempt<'a, '_, T>) -> Result<T, Shortage<'a>> {
         for _ in 0..ROUNDS {
             let chances: Vec<_> = self.budget.chain().map(|budget| (budget, Chance::all(budget))).collect();
@@ -211,22 +211,22 @@ struct Chance {
     holder: Weak<dyn Holder>,
     /// The live bytes that it must get below to be asked again, or `None` once it has failed to.
     mark: Cell<Option<usize>>,
+    /// What it must keep less than, when what it gives frees nothing because others share the storage.
+    least_kept: Cell<usize>,
 }
 
 impl Chance {
     fn all(budget: &Budget) -> Vec<Self> {
-        budget
-            .holders()
-            .into_iter()
-            .map(|holder| Self { holder, mark: Cell::new(Some(usize::MAX)) })
-            .collect()
+        let new = |holder| Self { holder, mark: Some(usize::MAX).into(), least_kept: usize::MAX.into() };
+        budget.holders().into_iter().map(new).collect()
     }
 
     /// `live` is from before the holders named their costs, which a user's may have refilled a policy to do.
     fn ask(&self, holder: &dyn Holder, full: &Budget, wanted: usize, live: usize) {
         let before = full.live();
-        if !(holder.give(wanted) && before <= live) {
-            let after = full.live();
+        let (kept, after) = (holder.give(wanted), full.live());
+        let is_progress = |kept| after < before || kept < self.least_kept.replace(kept);
+        if !(before <= live && kept.is_some_and(is_progress)) {
             self.mark.set(self.mark.get().is_some_and(|mark| after < mark.min(before)).then_some(after));
         }
     }

@@ -67,9 +67,9 @@ pub(crate) trait Holder: Send + Sync {
         None
     }
 
-    /// Gives up something that can be restored. True if it is sure to have less now, even if that freed nothing yet.
-    fn give(&self, _wanted_bytes: usize) -> bool {
-        false
+    /// Gives up something that can be restored. If it is sure that it did, it tells how much it still keeps, in any one unit.
+    fn give(&self, _wanted_bytes: usize) -> Option<usize> {
+        None
     }
 
     /// The cost per byte of what it would lose next.
@@ -99,8 +99,8 @@ impl<R: Reclaim> Holder for R {
         self.restore_cost()
     }
 
-    fn give(&self, wanted_bytes: usize) -> bool {
+    fn give(&self, wanted_bytes: usize) -> Option<usize> {
         self.reclaim(wanted_bytes);
-        false
+        None
     }
 }

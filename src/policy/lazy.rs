@@ -176,7 +176,7 @@ impl<M: Memory + Send + Sync> Holder for Roster<M> {
         self.list.lock().cheapest_idle().map(|(cost, _)| f64::from_bits(cost))
     }
 
-    fn give(&self, _wanted_bytes: usize) -> bool {
-        self.remove(List::cheapest_idle)
+    fn give(&self, _wanted_bytes: usize) -> Option<usize> {
+        self.remove(List::cheapest_idle).then(|| self.list.lock().values.len())
     }
 }

@@ -277,6 +277,52 @@ fn a_request_ends_though_a_reclaimer_refills_the_pool_to_name_its_cost() {
 }
 
 #[test]
+fn a_request_ends_though_a_reclaimer_restores_shared_storage_to_name_its_cost() -> Result<()> {
+    struct Estimator(OnceLock<Checkpointer>);
+    impl Reclaim for Estimator {
+        fn name(&self) -> &str {
+            "estimator"
+        }
+        fn held_bytes(&self) -> usize {
+            0
+        }
+        fn restore_cost(&self) -> Option<f64> {
+            self.0.get()?.get::<u8>("view").ok().and(None)
+        }
+        fn reclaim(&self, _: usize) -> usize {
+            0
+        }
+    }
+    ends(|| {
+        let budget = Budget::new(100);
+        let estimator = Arc::new(Estimator(OnceLock::new()));
+        budget.register(&estimator);
+        let manager = Manager::with_options_in(budget.clone(), PoolOptions::new(), DefaultMemory::default());
+        let table = manager.lazy(1e9, || Ok(bytes(40)))?;
+        // Evicting it frees nothing, and restoring it charges nothing.
+        estimator
+            .0
+            .get_or_init(|| manager.checkpoints().clone())
+            .compute("view", &[], 1.0, move |_| table.get())?;
+        let _held = budget.charge(60)?;
+        assert!(budget.charge(50).is_err());
+        Ok(())
+    })
+}
+
+#[test]
+fn many_values_on_one_storage_all_make_way() -> Result<()> {
+    let manager = Manager::new(100);
+    let table = Arc::new(manager.lazy(1.0, || Ok(bytes(100)))?);
+    let mut views = Vec::new();
+    for table in vec![table; 20] {
+        views.push(manager.lazy(1.0, move || table.get())?);
+    }
+    views.iter().try_for_each(|view| view.get().map(drop))?;
+    manager.budget().charge(100).map(drop)
+}
+
+#[test]
 fn nothing_is_lost_to_a_request_that_the_pools_memory_refuses() -> Result<()> {
     let whole = Budget::new(100);
     let (checkpoints, part) = (Checkpointer::with_budget(whole.clone()), whole.child(50));

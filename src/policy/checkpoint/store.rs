@@ -262,8 +262,8 @@ impl<M: Memory + Send + Sync> Holder for Store<M> {
         Some(self.lock().victim(false)?.cost_per_byte)
     }
 
-    fn give(&self, _wanted_bytes: usize) -> bool {
-        self.evict(false)
+    fn give(&self, _wanted_bytes: usize) -> Option<usize> {
+        self.evict(false).then(|| self.held_bytes())
     }
 
     fn cost_of_loss(&self) -> Option<f64> {

@@ -220,8 +220,8 @@ impl<K: Id, V: Sample> Holder for Shared<K, V> {
         (self.held_bytes() > 0).then_some(self.options.cost_per_byte.max(f64::MIN_POSITIVE))
     }
 
-    fn give(&self, wanted_bytes: usize) -> bool {
+    fn give(&self, wanted_bytes: usize) -> Option<usize> {
         self.state.lock().reclaims += 1;
-        self.evict_idle(wanted_bytes)
+        self.evict_idle(wanted_bytes).then(|| self.state.read().store.entries.len())
     }
 }

@@ -266,8 +266,8 @@ impl<M: Memory + Send + Sync> Holder for Depot<M> {
         (self.held_bytes() > 0).then_some(0.0)
     }
 
-    fn give(&self, wanted_bytes: usize) -> bool {
-        self.release(wanted_bytes) > 0
+    fn give(&self, wanted_bytes: usize) -> Option<usize> {
+        (self.release(wanted_bytes) > 0).then(|| self.shelf.lock().total.pooled_tensors)
     }
 }
 
