@@ -66,6 +66,9 @@ impl<D: Driver> CachingAllocator<D> {
 
     /// Changes the limit, and empties the cache if more than that is reserved. Live blocks stay.
     ///
+    /// A low limit makes new handles smaller, so that holes between blocks can be put to use. Cached ones keep their
+    /// size until [`empty_cache`](Self::empty_cache).
+    ///
     /// # Errors
     ///
     /// If the driver fails while the cache is emptied. The limit is then as it was.

@@ -160,10 +160,14 @@ fn a_block_that_outgrows_the_end_of_a_reservation_is_moved_and_not_made_anew() {
 
 #[test]
 fn under_a_limit_the_holes_between_live_blocks_still_serve_a_large_one() {
-    let allocator = CachingAllocator::new(SimulatedDriver::new());
-    allocator.set_limit(3000 * MIB).unwrap();
-    let stream = allocator.add_stream(0);
-    let mut blocks: Vec<_> = (0..500).map(|_| Some(stream.allocate(6 * MIB).unwrap())).collect();
-    blocks.iter_mut().step_by(2).for_each(|block| *block = None);
-    stream.allocate(1500 * MIB).unwrap();
+    // A huge block that comes first leaves its handles to the small ones.
+    for first in [0, 3000 * MIB] {
+        let allocator = CachingAllocator::new(SimulatedDriver::new());
+        allocator.set_limit(3000 * MIB).unwrap();
+        let stream = allocator.add_stream(0);
+        drop(stream.allocate(first).unwrap());
+        let mut blocks: Vec<_> = (0..500).map(|_| Some(stream.allocate(6 * MIB).unwrap())).collect();
+        blocks.iter_mut().step_by(2).for_each(|block| *block = None);
+        stream.allocate(1500 * MIB).unwrap();
+    }
 }

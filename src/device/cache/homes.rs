@@ -15,14 +15,15 @@ use crate::device::Driver;
 const HANDLE_SCALE: usize = 64 << 10;
 /// ...but no more than this fraction of a small job...
 const HANDLES_PER_JOB: usize = 64;
-/// ...or this of the limit, under which holes between live blocks turn into refusals...
-const HANDLES_PER_CEILING: usize = 1024;
 /// ...and no more than this, which it reaches at about 6 GiB.
 const MAX_HANDLE: usize = 20 << 20;
 /// A block so large that it would need more handles than this gets larger ones...
 const HANDLES_PER_BLOCK: usize = 128;
 /// ...up to this.
 const MAX_HUGE_HANDLE: usize = 64 << 20;
+/// Under a limit, holes between live blocks turn into refusals. So no handle is more than this fraction of the
+/// limit or the device, not even a huge block's, which small blocks inherit.
+const HANDLES_PER_CEILING: usize = 1024;
 /// Addresses are reserved this many pages at a time: 64 GiB with 2 MiB pages. Free spans cannot merge
 /// across reservations, and addresses are mostly plentiful.
 const RESERVATION_PAGES: usize = 1 << 15;
@@ -44,12 +45,11 @@ impl<H: Copy> Homes<H> {
     /// The size of new handles for a request, once the job has grown by `growth`.
     pub fn handle_bytes<D: Driver>(&self, supply: &Supply<D>, growth: usize, request: Request) -> usize {
         let job_bytes = supply.reserved_bytes + growth;
-        let most =
-            supply.ceiling().map_or(MAX_HANDLE, |ceiling| MAX_HANDLE.min(ceiling / HANDLES_PER_CEILING));
         let for_job = (job_bytes / HANDLE_SCALE).isqrt() * HANDLE_SCALE;
-        let for_job = for_job.min(job_bytes / HANDLES_PER_JOB).min(most);
+        let for_job = for_job.min(job_bytes / HANDLES_PER_JOB).min(MAX_HANDLE);
         let for_block = (request.size / HANDLES_PER_BLOCK).min(MAX_HUGE_HANDLE);
-        (for_job.max(for_block) / self.page).max(1) * self.page
+        let most = supply.ceiling().map_or(usize::MAX, |ceiling| ceiling / HANDLES_PER_CEILING);
+        (for_job.max(for_block).min(most) / self.page).max(1) * self.page
     }
 
     /// The home of the handle that has this address.
