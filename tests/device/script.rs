@@ -17,9 +17,14 @@ const MAX_BLOCKS: usize = 48;
 struct Lane {
     stream: StreamHandle<Strict>,
     number: usize,
-    capture: Option<(CaptureScope<Strict>, Vec<Use>)>,
-    /// Which of all captures that is.
-    capture_number: usize,
+    /// The number of the capture that it is in.
+    capture: Option<usize>,
+}
+
+struct Capture {
+    scope: CaptureScope<Strict>,
+    uses: Vec<Use>,
+    is_forked: bool,
 }
 
 /// A block as the device sees it.
@@ -39,7 +44,9 @@ struct Machine {
     streams_made: usize,
     captures_made: usize,
     blocks_made: u64,
-    /// By block, the capture that made it, until another stream uses it.
+    /// The open ones, by number.
+    captures: BTreeMap<usize, Capture>,
+    /// By block, the capture that made it, unless it lives to see a fork or a use on another stream.
     private: BTreeMap<u64, usize>,
     blocks: Vec<(Block<Strict>, Extent)>,
     graphs: Vec<(GraphMemory<Strict>, Vec<Use>)>,
@@ -62,6 +69,7 @@ pub fn run(program: &[u8], faults: Range<usize>) -> usize {
         streams_made: 0,
         captures_made: 0,
         blocks_made: 0,
+        captures: BTreeMap::new(),
         private: BTreeMap::new(),
         blocks: Vec::new(),
         graphs: Vec::new(),
@@ -93,6 +101,7 @@ impl Machine {
             42..50 if !self.blocks.is_empty() => self.use_block(a % self.blocks.len(), lane, access),
             50..54 => self.driver.device().finish(a % self.streams_made.min(STREAMS)),
             54 => self.replace_lane(lane),
+            56 if self.lanes[lane].capture.is_none() && b & 1 == 0 => self.fork_capture(lane),
             55 | 56 => self.toggle_capture(lane),
             57 | 58 if !self.graphs.is_empty() => self.launch_graph(a % self.graphs.len(), lane),
             59 if !self.graphs.is_empty() => drop(self.graphs.swap_remove(a % self.graphs.len())),
@@ -114,20 +123,15 @@ impl Machine {
         let number = (self.streams_made..).map(|made| made % STREAMS).find(|it| !in_use(it)).unwrap();
         self.streams_made += 1;
         self.driver.device().closed.remove(&number);
-        self.lanes.push(Lane {
-            stream: self.allocator.add_stream(number),
-            number,
-            capture: None,
-            capture_number: 0,
-        });
+        self.lanes.push(Lane { stream: self.allocator.add_stream(number), number, capture: None });
     }
 
     fn replace_lane(&mut self, lane: usize) {
-        let Lane { stream, number, capture, .. } = self.lanes.swap_remove(lane);
+        let Lane { stream, number, capture } = self.lanes.swap_remove(lane);
         drop(stream);
         self.driver.device().closed.insert(number);
         self.add_lane();
-        drop(capture);
+        drop(capture.map(|capture| self.close_capture(capture)));
     }
 
     fn allocate(&mut self, lane: usize, bytes: usize) {
@@ -152,8 +156,7 @@ impl Machine {
                     let has_pages = tensorheap::device::Driver::page_bytes(&self.driver).is_some();
                     let may_be_stuck = !has_pages || !device.refusing.is_empty();
                     // What an open capture has dropped is not counted as allocated.
-                    let captured =
-                        self.lanes.iter().filter_map(|lane| lane.capture.as_ref()).flat_map(|it| &it.1);
+                    let captured = self.captures.values().flat_map(|capture| &capture.uses);
                     let scratch: u64 = captured.map(|(it, _)| it.addresses.end - it.addresses.start).sum();
                     let needed = after.allocated_bytes + scratch as usize + bytes;
                     assert!(may_be_stuck || needed + stranded > limit, "{error}");
@@ -166,11 +169,11 @@ impl Machine {
         let memory = self.driver.device().resolve(&addresses);
         self.blocks_made += 1;
         let extent = Extent { number: self.blocks_made, memory, addresses };
-        let Lane { number, ref capture, capture_number, .. } = self.lanes[lane];
+        let Lane { number, capture, .. } = self.lanes[lane];
         // What this capture made and dropped may come back in it.
         let is_scratch = |other: &Extent| {
             capture.is_some()
-                && self.private.get(&other.number) == Some(&capture_number)
+                && self.private.get(&other.number) == capture.as_ref()
                 && self.blocks.iter().all(|(_, live)| live.number != other.number)
         };
         let mut taken: Vec<_> =
@@ -179,8 +182,8 @@ impl Machine {
             assert!(!taken.iter().any(|other| overlap(memory, other)), "live bytes were handed out again");
             taken.push(memory);
         }
-        if capture.is_some() {
-            self.private.insert(extent.number, capture_number);
+        if let Some(capture) = capture.filter(|capture| !self.captures[capture].is_forked) {
+            self.private.insert(extent.number, capture);
         }
         let is_refusing = self.driver.device().refusing.contains(&number);
         // A block may go to work on its own stream unannounced, or be first used on another.
@@ -193,7 +196,7 @@ impl Machine {
     fn use_block(&mut self, block: usize, lane: usize, access: Access) {
         let (block, extent) = &self.blocks[block];
         if block.record_use(&self.lanes[lane].stream, access).is_ok() {
-            if self.private.get(&extent.number) != Some(&self.lanes[lane].capture_number) {
+            if self.private.get(&extent.number) != self.lanes[lane].capture.as_ref() {
                 self.private.remove(&extent.number);
             }
             self.queue(lane, extent.clone(), access);
@@ -201,9 +204,9 @@ impl Machine {
     }
 
     fn queue(&mut self, lane: usize, extent: Extent, access: Access) {
-        let lane = &mut self.lanes[lane];
-        match &mut lane.capture {
-            Some((_, uses)) => uses.push((extent, access)),
+        let lane = &self.lanes[lane];
+        match lane.capture {
+            Some(capture) => self.captures.get_mut(&capture).unwrap().uses.push((extent, access)),
             None => {
                 let mut device = self.driver.device();
                 assert_eq!(device.resolve(&extent.addresses), extent.memory, "a block's pages changed");
@@ -214,14 +217,38 @@ impl Machine {
 
     fn toggle_capture(&mut self, lane: usize) {
         let lane = &mut self.lanes[lane];
-        if let Some((capture, uses)) = lane.capture.take() {
-            self.driver.device().closed.remove(&lane.number);
-            self.graphs.push((capture.finish(), uses));
-        } else if let Ok(capture) = lane.stream.begin_capture() {
+        if let Some(capture) = lane.capture {
+            let Capture { scope, uses, .. } = self.close_capture(capture);
+            self.graphs.push((scope.finish(), uses));
+        } else if let Ok(scope) = lane.stream.begin_capture() {
             self.driver.device().closed.insert(lane.number);
             self.captures_made += 1;
-            (lane.capture, lane.capture_number) = (Some((capture, Vec::new())), self.captures_made);
+            lane.capture = Some(self.captures_made);
+            self.captures.insert(self.captures_made, Capture { scope, uses: Vec::new(), is_forked: false });
         }
+    }
+
+    /// Makes a lane a branch of the latest capture. Nothing orders branches, so no block that is dropped from
+    /// here on may come back in it.
+    fn fork_capture(&mut self, lane: usize) {
+        let lane = &mut self.lanes[lane];
+        if let Some((&number, capture)) = self.captures.iter_mut().next_back()
+            && capture.scope.join(&lane.stream).is_ok()
+        {
+            self.driver.device().closed.insert(lane.number);
+            (lane.capture, capture.is_forked) = (Some(number), true);
+            let is_live = |block| self.blocks.iter().any(|(_, live)| live.number == block);
+            self.private.retain(|&block, &mut maker| maker != number || !is_live(block));
+        }
+    }
+
+    /// The driver's side of ending a capture, on all its branches.
+    fn close_capture(&mut self, capture: usize) -> Capture {
+        for lane in self.lanes.iter_mut().filter(|lane| lane.capture == Some(capture)) {
+            lane.capture = None;
+            self.driver.device().closed.remove(&lane.number);
+        }
+        self.captures.remove(&capture).unwrap()
     }
 
     fn launch_graph(&mut self, graph: usize, lane: usize) {
@@ -236,7 +263,7 @@ impl Machine {
 
     /// Everything that must stay intact: the blocks, and what graphs and captures have used.
     fn extents(&self) -> impl Iterator<Item = &Extent> {
-        let captures = self.lanes.iter().filter_map(|lane| lane.capture.as_ref().map(|(_, uses)| uses));
+        let captures = self.captures.values().map(|capture| &capture.uses);
         let uses = self.graphs.iter().map(|(_, uses)| uses).chain(captures).flatten();
         self.blocks.iter().map(|(_, extent)| extent).chain(uses.map(|(extent, _)| extent))
     }
@@ -256,9 +283,9 @@ impl Machine {
     }
 
     fn tear_down(self) -> usize {
-        let Self { driver, allocator, lanes, blocks, graphs, .. } = self;
+        let Self { driver, allocator, lanes, captures, blocks, graphs, .. } = self;
         driver.device().refusing.clear();
-        drop((blocks, lanes, graphs));
+        drop((blocks, lanes, captures, graphs));
         let faults = driver.device().faults.len();
         assert!((0..=faults).any(|_| allocator.empty_cache().is_ok()));
         driver.device().assert_holds_nothing();
