@@ -153,11 +153,6 @@ impl Device {
         require(location.kind == DEVICE && location.id as usize == self.ordinal, "not the current device")
     }
 
-    fn memory_call(&mut self) -> Outcome<&mut Self> {
-        self.memory_calls += 1;
-        self.unsafe_call()
-    }
-
     fn unsafe_call(&mut self) -> Outcome<&mut Self> {
         let is_allowed = CAPTURE_MODE.get() == RELAXED || self.streams.are_captures_relaxed();
         require(is_allowed, "a capture that is not relaxed forbids memory calls and queries")?;
@@ -191,9 +186,9 @@ calls! {
         free.write(*total.write(device.memory.spec.capacity_bytes) - device.memory.held_bytes)
     };
     fn cuMemAlloc_v2(out: Out<u64>, len: usize) on current() => |device| {
-        out.write(device.memory_call()?.allocate(Kind::Plain, len)?)
+        out.write(device.unsafe_call()?.allocate(Kind::Plain, len)?)
     };
-    fn cuMemFree_v2(address: u64) on current() => |device| device.memory_call()?.free(Kind::Plain, address)?;
+    fn cuMemFree_v2(address: u64) on current() => |device| device.unsafe_call()?.free(Kind::Plain, address)?;
     fn cuMemAllocAsync(out: Out<u64>, len: usize, _stream: Handle) on current() => |device| {
         out.write(device.allocate(Kind::Plain, len)?)
     };
@@ -210,40 +205,40 @@ calls! {
     };
     fn cuMemPoolTrimTo(pool: Handle, _keep: usize) on owner(pool) => |_| {};
     fn cuMemHostAlloc(out: Out<u64>, len: usize, _flags: u32) on current() => |device| {
-        out.write(device.memory_call()?.allocate(Kind::Pinned, len)?)
+        out.write(device.unsafe_call()?.allocate(Kind::Pinned, len)?)
     };
-    fn cuMemFreeHost(address: u64) on current() => |device| device.memory_call()?.free(Kind::Pinned, address)?;
+    fn cuMemFreeHost(address: u64) on current() => |device| device.unsafe_call()?.free(Kind::Pinned, address)?;
     fn cuMemGetAllocationGranularity(out: Out<usize>, of: &Properties, _which: u32) on current() => |device| {
         device.is_at(&of.location)?;
         out.write(device.memory.granularity()?)
     };
     fn cuMemAddressReserve(out: Out<u64>, len: usize, alignment: usize, _hint: u64, _flags: u64)
-    on current() => |device| out.write(device.memory_call()?.memory.reserve(len, alignment)?);
+    on current() => |device| out.write(device.unsafe_call()?.memory.reserve(len, alignment)?);
     fn cuMemAddressFree(address: u64, len: usize) on current() => |device| {
-        device.memory_call()?.memory.unreserve(address, len)?
+        device.unsafe_call()?.memory.unreserve(address, len)?
     };
     fn cuMemCreate(out: Out<Handle>, len: usize, properties: &Properties, flags: u64) on current() => |device| {
         const PINNED: u32 = 1;
         require(properties.kind == PINNED && properties.handle_types == 0 && flags == 0, "odd properties")?;
-        device.memory_call()?.is_at(&properties.location)?;
+        device.unsafe_call()?.is_at(&properties.location)?;
         require(properties.is_rdma_capable == 0 || device.memory.spec.has_rdma, "the device lacks RDMA")?;
         device.memory.create(*out.write(device.new_handle()), len)?;
         device.rdma_handles += u64::from(properties.is_rdma_capable)
     };
-    fn cuMemRelease(physical: Handle) on current() => |device| device.memory_call()?.memory.release(physical)?;
+    fn cuMemRelease(physical: Handle) on current() => |device| device.unsafe_call()?.memory.release(physical)?;
     fn cuMemMap(address: u64, len: usize, offset: usize, physical: Handle, flags: u64) on current() => |device| {
         require(offset == 0 && flags == 0, "the offset and flags must be 0")?;
-        device.memory_call()?.memory.map(address, len, physical)?
+        device.unsafe_call()?.memory.map(address, len, physical)?
     };
     fn cuMemSetAccess(address: u64, len: usize, access: &Access, count: usize) on current() => |device| {
         const READ_WRITE: u32 = 3;
         require(count == 1 && access.flags == READ_WRITE, "only reading and writing by one device is known")?;
-        device.memory_call()?.is_at(&access.location)?;
+        device.unsafe_call()?.is_at(&access.location)?;
         device.may_block();
         device.memory.set_access(address, len, device.now)?
     };
     fn cuMemUnmap(address: u64, len: usize) on current() => |device| {
-        device.memory_call()?.may_block();
+        device.unsafe_call()?.may_block();
         device.memory.unmap(address, len, &device.streams.seen)?
     };
 }

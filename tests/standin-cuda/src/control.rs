@@ -36,8 +36,6 @@ impl Default for Spec {
 pub struct Report {
     /// The number of calls so far, which also serves as the time.
     pub now: u64,
-    /// Calls for memory and its addresses.
-    pub memory_calls: u64,
     /// Calls in which the host waits for the device.
     pub host_waits: u64,
     /// Handles that were created for network cards to register.
@@ -48,8 +46,6 @@ pub struct Report {
     pub kernels: u64,
     /// Physical device memory.
     pub held_bytes: usize,
-    /// The most that `held_bytes` has been.
-    pub peak_held_bytes: usize,
     /// Page-locked host memory.
     pub pinned_bytes: usize,
     /// Address ranges, streams, events, modules, graphs and references to the context that are alive.
@@ -89,13 +85,11 @@ extern "C" fn standin_control(ordinal: usize, command: &Command, report: &mut Re
 fn describe(device: &Device) -> Report {
     Report {
         now: device.now,
-        memory_calls: device.memory_calls,
         host_waits: device.host_waits,
         rdma_handles: device.rdma_handles,
         queued: device.streams.queue.len(),
         kernels: device.kernels,
         held_bytes: device.memory.held_bytes,
-        peak_held_bytes: device.memory.peak_held_bytes,
         pinned_bytes: device.memory.pinned_bytes,
         objects: device.objects(),
         ordinal: device.ordinal,

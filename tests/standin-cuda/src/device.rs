@@ -102,7 +102,6 @@ pub(crate) struct Device {
     pub context_references: usize,
     pub fetched: Vec<u8>,
     pub now: u64,
-    pub memory_calls: u64,
     pub host_waits: u64,
     pub rdma_handles: u64,
     pub kernels: u64,

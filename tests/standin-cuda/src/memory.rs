@@ -55,7 +55,6 @@ pub(crate) struct Memory {
     mappings: BTreeMap<u64, Mapping>,
     physical: HashMap<Handle, Physical>,
     pub held_bytes: usize,
-    pub peak_held_bytes: usize,
     pub pinned_bytes: usize,
 }
 
@@ -110,7 +109,6 @@ impl Memory {
             return Err(Refusal::Code(OUT_OF_MEMORY));
         }
         self.held_bytes += len;
-        self.peak_held_bytes = self.peak_held_bytes.max(self.held_bytes);
         self.physical.insert(handle, Physical::new(len, Some(Bytes::new(len))));
         Ok(())
     }
