@@ -22,7 +22,7 @@ pub fn run(options: &Replay, source: &Source, trace: &AllocTrace, out: &mut dyn 
     let total = events.len().saturating_add(last_step.saturating_mul(repeat as usize));
     let mut progress = report::progress_to("simulating", total);
     let (mut done, mut reserved) = (0, Vec::new());
-    let simulation = trace.simulate_with(&settings, |_, bytes| {
+    let simulation = trace.simulate_with(&settings, |bytes| {
         if options.common.plot.is_some() && done < events.len() {
             reserved.push(bytes);
         }

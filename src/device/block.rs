@@ -91,11 +91,6 @@ impl<D: Driver> Block<D> {
     pub(crate) fn is_kept_by_graph(&self) -> bool {
         self.place.is_some_and(|at| self.allocator.lock().is_ok_and(|cache| cache.is_kept_by_graph(at.span)))
     }
-
-    /// The allocator that this block came from.
-    pub fn allocator(&self) -> &CachingAllocator<D> {
-        &self.allocator
-    }
 }
 
 impl<D: Driver> Drop for Block<D> {

@@ -8,6 +8,8 @@ use crate::{OutOfMemory, Result};
 
 /// Addresses stay below this, where JavaScript, and so PyTorch's viewer, counts exactly.
 const ADDRESS_LIMIT: u64 = 1 << 53;
+/// Queued work takes this many ticks to finish.
+const LAG_TICKS: u64 = 1000;
 
 /// What kind of device a [`SimulatedDriver`] is.
 ///
@@ -22,18 +24,17 @@ const ADDRESS_LIMIT: u64 = 1 << 53;
 pub struct SimulatedOptions {
     capacity_bytes: usize,
     page_bytes: Option<usize>,
-    lag_ticks: u64,
 }
 
 impl Default for SimulatedOptions {
     fn default() -> Self {
         let capacity_bytes = usize::try_from(4u64 << 40).unwrap_or(usize::MAX);
-        Self { capacity_bytes, page_bytes: Some(2 << 20), lag_ticks: 1000 }
+        Self { capacity_bytes, page_bytes: Some(2 << 20) }
     }
 }
 
 impl SimulatedOptions {
-    /// The defaults: 4 TiB in pages of 2 MiB, and work that takes 1,000 ticks.
+    /// The defaults: 4 TiB in pages of 2 MiB.
     pub fn new() -> Self {
         Self::default()
     }
@@ -46,11 +47,6 @@ impl SimulatedOptions {
     /// Its page size, a power of two, or `None` for no virtual memory.
     pub fn page_bytes(self, bytes: impl Into<Option<usize>>) -> Self {
         Self { page_bytes: bytes.into(), ..self }
-    }
-
-    /// How many [ticks](SimulatedDriver::tick) queued work takes to finish.
-    pub fn lag_ticks(self, lag_ticks: u64) -> Self {
-        Self { lag_ticks, ..self }
     }
 }
 
@@ -87,7 +83,7 @@ pub struct SimulatedStats {
 
 /// A [`Driver`] with no memory behind its addresses. Clones are the same device.
 ///
-/// Streams are numbers, and always busy: an event completes a fixed number of ticks after it was
+/// Streams are numbers, and always busy: an event completes 1,000 [ticks](Self::tick) after it was
 /// recorded, or when the host waits for it or for a later event of its stream.
 ///
 /// ```
@@ -274,7 +270,7 @@ impl Driver for SimulatedDriver {
     }
 
     fn is_idle(&self, _stream: &u64) -> Result<bool> {
-        Ok(self.options.lag_ticks == 0)
+        Ok(false)
     }
 
     fn create_event(&self) -> Result<SimulatedEvent> {
@@ -284,7 +280,7 @@ impl Driver for SimulatedDriver {
     fn record_event(&self, event: &mut SimulatedEvent, &stream: &u64) -> Result<bool> {
         let mut books = self.books();
         books.records += 1;
-        let due = books.now.saturating_add(self.options.lag_ticks);
+        let due = books.now.saturating_add(LAG_TICKS);
         *event = SimulatedEvent { stream, record: books.records, due };
         Ok(true)
     }

@@ -45,12 +45,8 @@ pub enum Mode {
 pub struct Calls {
     /// `cudaMalloc`.
     pub mallocs: u64,
-    /// The sum of their sizes.
-    pub malloc_bytes: u64,
     /// `cudaFree`.
     pub frees: u64,
-    /// The sum of their sizes.
-    pub freed_bytes: u64,
     /// `cuMemCreate`, once for each page.
     pub creates: u64,
     /// `cuMemMap`, once for each page.
@@ -176,6 +172,8 @@ pub struct Model {
     pools: Vec<Pool>,
     capacity_bytes: u64,
     reserved_bytes: u64,
+    /// Each new segment lies above all others.
+    next_address: u64,
     usage: Usage,
 }
 
@@ -189,6 +187,7 @@ impl Model {
             pools: std::iter::repeat_with(Pool::default).take(2 * streams).collect(),
             capacity_bytes: AMPLE,
             reserved_bytes: 0,
+            next_address: 0,
             usage: Usage::default(),
         }
     }
@@ -244,10 +243,9 @@ impl Model {
         }
         let size = if size < OWN_SEGMENT { page_bytes(pool) } else { size.next_multiple_of(2 * MIB) };
         self.reserve(size)?;
-        // Each new segment lies above all others.
-        let address = self.usage.calls.malloc_bytes;
         self.usage.calls.mallocs += 1;
-        self.usage.calls.malloc_bytes = address.saturating_add(size);
+        let address = self.next_address;
+        self.next_address = address.saturating_add(size);
         Some(self.add_segment(pool, address, size, State::Free))
     }
 
@@ -307,7 +305,6 @@ impl Model {
                 self.vacant.push(id);
                 self.reserved_bytes -= size;
                 self.usage.calls.frees += 1;
-                self.usage.calls.freed_bytes = self.usage.calls.freed_bytes.saturating_add(size);
             }
         }
     }

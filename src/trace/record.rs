@@ -77,7 +77,7 @@ impl<A> Recorder<A> {
 
     /// Marks the start of an iteration.
     pub fn step(&self) {
-        self.record(Log::step);
+        self.record(|log| log.row(Rows::step));
     }
 
     /// Stops recording and returns the trace.
@@ -144,13 +144,6 @@ impl Log {
 
     fn free(&mut self, address: usize) -> Result<()> {
         self.live.remove(&address).map_or(Ok(()), |id| self.row(|rows, line| rows.free(line, id, None, None)))
-    }
-
-    fn step(&mut self) -> Result<()> {
-        self.row(|rows, line| {
-            rows.step(line);
-            Ok(())
-        })
     }
 
     fn row(&mut self, add: impl FnOnce(&mut Rows, u32) -> Result<(), Cause>) -> Result<()> {

@@ -32,25 +32,11 @@ pub struct SimulationOptions {
 
 impl SimulationOptions {
     /// The defaults: one run, on a device of 4 TiB that can map pages.
-    ///
-    /// ```
-    /// # use tensorheap::trace::{AllocTrace, SimulationOptions};
-    /// # let trace = AllocTrace::read("event,id,bytes\nstep,,\nalloc,0,5000000\nfree,0,\n".as_bytes())?;
-    /// assert_eq!(trace.simulate(&SimulationOptions::new())?.steps, 1);
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn new() -> Self {
         Self::default()
     }
 
     /// The device's memory. More than 16 TiB counts as that.
-    ///
-    /// ```
-    /// # use tensorheap::trace::{AllocTrace, SimulationOptions};
-    /// # let trace = AllocTrace::read("event,id,bytes\nstep,,\nalloc,0,5000000\nfree,0,\n".as_bytes())?;
-    /// assert!(trace.simulate(&SimulationOptions::new().capacity_bytes(80 << 30)).is_ok());
-    /// # Ok::<(), tensorheap::Error>(())
-    /// ```
     pub fn capacity_bytes(self, bytes: impl Into<Option<u64>>) -> Self {
         Self { capacity_bytes: bytes.into(), ..self }
     }
@@ -153,15 +139,14 @@ impl AllocTrace {
     /// # Ok::<(), tensorheap::Error>(())
     /// ```
     pub fn simulate(&self, options: &SimulationOptions) -> Result<Simulation> {
-        self.simulate_with(options, |_, _| ())
+        self.simulate_with(options, |_| ())
     }
 
-    /// Like [`simulate`](Self::simulate), and tells `observe` the live and the reserved bytes after
-    /// every event.
+    /// Like [`simulate`](Self::simulate), and tells `observe` the reserved bytes after every event.
     pub(crate) fn simulate_with(
         &self,
         options: &SimulationOptions,
-        mut observe: impl FnMut(u64, u64),
+        mut observe: impl FnMut(u64),
     ) -> Result<Simulation> {
         if self.streams() > MAX_STREAMS {
             let cause =
@@ -182,7 +167,7 @@ impl AllocTrace {
                 run.play(index, repeat)?;
             }
             for block in std::mem::take(&mut run.left_over).into_values().flatten() {
-                run.free(block);
+                drop(block);
                 run.after_event();
             }
         }
@@ -206,13 +191,12 @@ struct Run<'a> {
     live: Vec<Option<Block<SimulatedDriver>>>,
     /// What the previous step left live, by size and stream.
     left_over: BTreeMap<(u64, u16), VecDeque<Block<SimulatedDriver>>>,
-    live_bytes: u64,
     report: Simulation,
-    observe: &'a mut dyn FnMut(u64, u64),
+    observe: &'a mut dyn FnMut(u64),
 }
 
 impl<'a> Run<'a> {
-    fn new(trace: &'a AllocTrace, options: &SimulationOptions, observe: &'a mut dyn FnMut(u64, u64)) -> Self {
+    fn new(trace: &'a AllocTrace, options: &SimulationOptions, observe: &'a mut dyn FnMut(u64)) -> Self {
         let mut device = SimulatedOptions::new();
         if let Some(bytes) = options.capacity_bytes {
             device = device.capacity_bytes(saturate(bytes.min(MAX_CAPACITY)));
@@ -227,7 +211,6 @@ impl<'a> Run<'a> {
             streams: (0..trace.streams() as u64).map(|stream| allocator.add_stream(stream)).collect(),
             live: std::iter::repeat_with(|| None).take(trace.blocks()).collect(),
             left_over: BTreeMap::new(),
-            live_bytes: 0,
             report: Simulation::default(),
             driver,
             allocator,
@@ -241,7 +224,6 @@ impl<'a> Run<'a> {
             Event::Alloc { block, bytes, stream } => {
                 let new = self.streams[usize::from(stream)].allocate(saturate(bytes)).map_err(stopped)?;
                 self.live[block as usize] = Some(new);
-                self.live_bytes += bytes;
                 self.report.allocations += 1;
                 self.report.allocated_bytes = self.report.allocated_bytes.saturating_add(bytes);
             }
@@ -249,17 +231,13 @@ impl<'a> Run<'a> {
                 let left_over = || self.left_over.get_mut(&(bytes, stream))?.pop_front();
                 if let Some(block) = self.live[block as usize].take().or_else(left_over) {
                     block.record_use(&self.streams[usize::from(stream)], Access::Read).map_err(stopped)?;
-                    self.free(block);
+                    drop(block);
                 }
             }
             Event::Step => self.report.steps += 1,
         }
         self.after_event();
         Ok(())
-    }
-
-    fn free(&mut self, block: Block<SimulatedDriver>) {
-        self.live_bytes -= block.len() as u64;
     }
 
     fn after_event(&mut self) {
@@ -269,7 +247,7 @@ impl<'a> Run<'a> {
             self.report.driver_calls = device.driver_calls;
             self.report.last_driver_call_step = self.report.steps;
         }
-        (self.observe)(self.live_bytes, device.reserved_bytes as u64);
+        (self.observe)(device.reserved_bytes as u64);
     }
 
     /// Moves what `step` left live out of the way of its next run.

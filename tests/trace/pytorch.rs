@@ -20,8 +20,7 @@ fn run(script: &[i64], mode: Mode, capacity_mib: u64) -> Usage {
 fn a_full_device_gets_its_free_segments_back() {
     let usage = run(&[40, -1, 60], Mode::Default, 80);
     assert_eq!((usage.ran_out_at, usage.peak_reserved_bytes), (None, 60 * MIB));
-    assert_eq!((usage.calls.mallocs, usage.calls.malloc_bytes), (2, 100 * MIB));
-    assert_eq!((usage.calls.frees, usage.calls.freed_bytes, usage.calls.total()), (1, 40 * MIB, 3));
+    assert_eq!((usage.calls.mallocs, usage.calls.frees, usage.calls.total()), (2, 1, 3));
 }
 
 #[test]

@@ -153,7 +153,7 @@ impl Columns {
         } else if event.eq_ignore_ascii_case(b"free") {
             rows.free(line, id()?, bytes()?, stream()?)
         } else if event.eq_ignore_ascii_case(b"step") {
-            rows.make_room().map(|()| rows.step(line))
+            rows.step(line)
         } else if blank_from(0) {
             Ok(())
         } else {

@@ -182,11 +182,6 @@ impl AllocTrace {
         }
         blocks.into_iter().flatten()
     }
-
-    /// The file's id for a block.
-    fn id(&self, block: u32) -> u64 {
-        self.ids[block as usize]
-    }
 }
 
 /// Makes an [`AllocTrace`] row by row, and refuses rows that contradict earlier ones.
@@ -246,15 +241,9 @@ impl Rows {
         self.push(line, Event::Free { block, bytes, stream })
     }
 
-    pub(super) fn step(&mut self, line: u32) {
+    pub(super) fn step(&mut self, line: u32) -> Result<(), Cause> {
         self.trace.steps += 1;
-        self.trace.events.push(Event::Step);
-        self.trace.lines.push(line);
-    }
-
-    /// Makes sure that one more event fits.
-    fn make_room(&mut self) -> Result<(), Cause> {
-        self.trace.events.try_reserve(1).and(self.trace.lines.try_reserve(1)).map_err(input::no_memory)
+        self.push(line, Event::Step)
     }
 
     pub(super) fn finish(self) -> AllocTrace {

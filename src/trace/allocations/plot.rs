@@ -13,7 +13,7 @@ impl AllocTrace {
             blocks.sort_by_key(|&(.., bytes)| Reverse(bytes));
             let largest = blocks.into_iter().take(LARGEST).map(|(event, block, bytes)| {
                 (
-                    format!("block {}", self.id(block)),
+                    format!("block {}", self.ids[block as usize]),
                     format!("allocated on line {}", self.line(event)),
                     bytes,
                 )

@@ -205,7 +205,7 @@ impl<'a> Estimate<'a> {
     /// bytes reserved after each allocation and free.
     pub(crate) fn reserved_bytes_with(&self, mut observe: impl FnMut(usize, u64)) -> Result<u64> {
         let mut operators = self.turns().map(|turn| turn.at as usize);
-        let simulation = self.allocations()?.simulate_with(&Default::default(), |_, reserved| {
+        let simulation = self.allocations()?.simulate_with(&Default::default(), |reserved| {
             observe(operators.next().unwrap_or_default(), reserved);
         })?;
         Ok(simulation.peak_reserved_bytes)
@@ -227,7 +227,7 @@ impl<'a> Estimate<'a> {
     }
 
     /// The storages' lives, for replay. Each event is on its operator's line.
-    pub fn allocations(&self) -> Result<AllocTrace> {
+    pub(crate) fn allocations(&self) -> Result<AllocTrace> {
         let (mut rows, mut blocks) = (Rows::default(), 0);
         let mut ids = vec![0u32; self.trace.tensors.len()];
         for Turn { at, storage, made } in self.turns() {
