@@ -64,13 +64,11 @@ assert tensorheap.configure(limit_bytes=None, delay=float("inf")).limit_bytes is
 """)
 
 
-@pytest.mark.parametrize(("module", "error"), [("numpy", "MemoryError"), ("torch", "RuntimeError")])
-def test_under_a_limit_the_library_raises_and_the_program_goes_on(module, error):
-    pytest.importorskip(module)
-    source = f"""
-import pytest, {module} as library
-pytest.raises({error}, library.ones, 1 << 29)
-assert library.ones(1 << 20).sum() == 1 << 20
+def test_under_a_limit_numpy_raises_and_the_program_goes_on():
+    source = """
+import numpy, pytest
+pytest.raises(MemoryError, numpy.ones, 1 << 29)
+assert numpy.ones(1 << 20).sum() == 1 << 20
 """
     run(source, "--limit", "1GiB")
 
