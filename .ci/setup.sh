@@ -1,7 +1,7 @@
 # Sourced by .ci/run and .ci/full: goes to the root, and installs the checks' tools under target/tools.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
-export CARGO_INCREMENTAL=0
+export CARGO_INCREMENTAL=0 PIP_DISABLE_PIP_VERSION_CHECK=1
 
 step() {
     printf '\n== %s (at %d s)\n' "$*" "$SECONDS"
@@ -18,5 +18,5 @@ run_all() {
 tools=$PWD/target/tools
 export PATH=$tools/bin:$PATH
 [[ -x $tools/bin/python ]] || python3 -m venv "$tools"
-step pip install --quiet --disable-pip-version-check mypy ruff $(printf -- '-r %s ' .ci/checks/*.requirements.txt)
+step pip install --quiet mypy ruff $(printf -- '-r %s ' .ci/checks/*.requirements.txt)
 command -v cargo-fuzz > /dev/null || step cargo install --quiet --locked --debug --root "$tools" cargo-fuzz --version ^0.13
