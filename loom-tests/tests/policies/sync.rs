@@ -89,10 +89,7 @@ pub fn this_thread() -> usize {
 
 pub mod fork {
     pub use loom::thread::JoinHandle;
-
-    pub fn process() -> usize {
-        0
-    }
+    pub use loom_tests::sync::process;
 
     /// Loom's own stacks are too small for a debug build.
     pub fn spawn<T: Send + 'static>(
