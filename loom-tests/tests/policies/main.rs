@@ -132,9 +132,21 @@ fn full_manager() -> Arc<(Manager, Lazy<u8>)> {
 
 #[test]
 fn two_requests_that_fit_together_both_get_in() {
-    model(1, || {
+    model(2, || {
         let charge = |(manager, _): &(Manager, _)| manager.budget().charge(2).unwrap();
         drop(race(&full_manager(), charge, charge));
+    });
+}
+
+#[test]
+fn the_room_that_a_request_frees_is_kept_for_it() {
+    model(2, || {
+        let (_, snatched) = race(
+            &full_manager(),
+            |(manager, _)| manager.budget().charge(4).unwrap(),
+            |(manager, _)| manager.budget().charge_if_free(1),
+        );
+        assert!(snatched.is_none());
     });
 }
 
@@ -224,6 +236,22 @@ fn a_load_that_began_before_invalidation_is_neither_kept_nor_joined() {
             },
         );
         assert_eq!(shared.0.peek(&0).as_deref(), Some(&1));
+    });
+}
+
+#[test]
+fn whoever_finds_a_flight_over_sees_its_work() {
+    model(3, || {
+        let (leader, outcome) = (sync::Leader::pending(), Watched::default());
+        let (flight, theirs) = (leader.flight(), outcome.clone());
+        let work = move |theirs: Watched| {
+            let _leader = leader.begin();
+            theirs.0.with_mut(|_| ());
+        };
+        let worker = sync::fork::spawn("worker", move || work(theirs)).unwrap();
+        flight.wait().unwrap();
+        outcome.0.with(|_| ());
+        worker.join().unwrap();
     });
 }
 
