@@ -60,7 +60,7 @@ fn convert(inputs: &[PathBuf], output: &Path) -> Result<()> {
     }
 }
 
-/// Writes everything into a hidden draft first, so that a failure leaves `folder` as it was.
+/// Writes everything into a hidden draft first, so that a failure to write leaves `folder` as it was.
 fn export(tensors: &Tensors<'_>, metadata: &Metadata<'_>, folder: &Path) -> Result<()> {
     let (folder, exists) = (std::path::absolute(folder)?, folder.exists());
     let home = if exists { &folder } else { folder.parent().unwrap_or(&folder) };
@@ -71,17 +71,26 @@ fn export(tensors: &Tensors<'_>, metadata: &Metadata<'_>, folder: &Path) -> Resu
     if let Err(fs::TryLockError::WouldBlock) = index.try_lock() {
         return Err(Error::other(format!("{}: another export is writing it", folder.display())));
     }
-    let moved = write_draft(tensors, metadata, &draft, index).and_then(|files| {
-        Ok(match exists {
-            true => files.iter().try_for_each(|file| fs::rename(draft.join(file), folder.join(file))),
-            false => fs::rename(&draft, &folder),
-        }?)
+    let moved = write_draft(tensors, metadata, &draft, index).and_then(|files| match exists {
+        true => move_in(&files, &draft, &folder),
+        false => Ok(fs::rename(&draft, &folder)?),
     });
     _ = fs::remove_dir_all(&draft);
     moved.and_then(|()| sync_folder(home))
 }
 
-/// Returns the files' names, the index's last.
+/// The folder has no index while its files are a mix of old and new, so it does not open if this is cut short.
+fn move_in(files: &[String], draft: &Path, folder: &Path) -> Result<()> {
+    if folder.join(INDEX).exists() {
+        fs::remove_file(folder.join(INDEX))?;
+        sync_folder(folder)?;
+    }
+    files.iter().try_for_each(|file| fs::rename(draft.join(file), folder.join(file)))?;
+    sync_folder(folder)?;
+    Ok(fs::rename(draft.join(INDEX), folder.join(INDEX))?)
+}
+
+/// Returns the names of the tensors' files.
 fn write_draft(
     tensors: &Tensors<'_>,
     metadata: &Metadata<'_>,
@@ -102,7 +111,7 @@ fn write_draft(
     index.write_all(format!("{:#}\n", json!({ "metadata": metadata, "weight_map": files })).as_bytes())?;
     index.sync_all()?;
     sync_folder(draft)?;
-    Ok(files.into_values().chain([INDEX.to_owned()]).collect())
+    Ok(files.into_values().collect())
 }
 
 /// A name that any file system takes, that stays in its folder, and that differs from those `taken` by more

@@ -187,6 +187,11 @@ def check_exports_are_whole_or_absent(folder: Path) -> None:
         assert run("convert_tensors", source, target).returncode == status
         assert set(folder.rglob("*")) == {good, bad, target, target / "a.npy", target / "tensors.index.json"}
         assert np.load(target / "a.npy").sum() == 2
+    # One that is cut short between two files, here by a folder in the second one's place.
+    save_file({"a": np.zeros(2), "b": np.zeros(2)}, good)
+    (target / "b.npy").mkdir()
+    assert run("convert_tensors", good, target).returncode == 1
+    assert run("open_weights", target).returncode == 1
 
 
 def check_refusals(folder: Path) -> None:
