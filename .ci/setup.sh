@@ -15,6 +15,16 @@ run_all() {
     done
 }
 
+# Installs those of these Debian packages that are missing.
+need_packages() {
+    dpkg --status "$@" &> /dev/null && return
+    local as_root=()
+    ((EUID == 0)) || as_root=(sudo)
+    "${as_root[@]}" apt-get update -qq
+    "${as_root[@]}" apt-get install -qq --no-install-recommends "$@" > /dev/null
+}
+export -f need_packages
+
 tools=$PWD/target/tools
 export PATH=$tools/bin:$PATH
 [[ -x $tools/bin/python ]] || python3 -m venv "$tools"

@@ -10,12 +10,3 @@ if [[ ! -x $toolchain/bin/rustc ]]; then
 fi
 export PATH=$toolchain/bin:$PATH CARGO_TARGET_DIR=$PWD/target/oldest-rust CARGO_PROFILE_DEV_DEBUG=0
 [[ $(rustc --version) == "rustc $version."* ]]
-
-# Installs those of these Debian packages that are missing.
-need_packages() {
-    dpkg --status "$@" &> /dev/null && return
-    local as_root=()
-    ((EUID == 0)) || as_root=(sudo)
-    "${as_root[@]}" apt-get update -qq
-    "${as_root[@]}" apt-get install -qq --no-install-recommends "$@" > /dev/null
-}

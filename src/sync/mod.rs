@@ -2,7 +2,7 @@
 //!
 //! `loom-tests/` swaps this file and `fork.rs`, and runs the rest as it is.
 
-#[cfg(feature = "crossbeam-channel")]
+#[cfg(feature = "_crew")]
 mod crew;
 mod flight;
 mod fork;
@@ -13,9 +13,9 @@ pub(crate) use std::sync::*;
 pub(crate) use std::thread_local;
 use std::{cell::Cell, time::Duration};
 
-#[cfg(feature = "crossbeam-channel")]
+#[cfg(feature = "_crew")]
 pub(crate) use crew::{Crew, Order, Worker};
-#[cfg(feature = "crossbeam-channel")]
+#[cfg(feature = "_crew")]
 use crossbeam_channel as channel;
 pub(crate) use flight::{Flight, Leader};
 pub(crate) use fork::{Guard, Lock, process};
