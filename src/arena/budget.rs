@@ -6,7 +6,6 @@ use std::sync::{Arc, Weak};
 use smallvec::SmallVec;
 
 use super::claim::Claim;
-use super::waivers::Waivers;
 use super::{Holder, Reclaim};
 use crate::Result;
 use crate::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -40,8 +39,6 @@ struct Ledger {
     peak: AtomicUsize,
     /// Those registered here or below.
     holders: Lock<Vec<Weak<dyn Holder>>>,
-    /// Those of the adaptors that were given this very budget.
-    waivers: Waivers,
 }
 
 /// What all the budgets under one root share.
@@ -108,8 +105,8 @@ impl Budget {
 
     fn under(parent: Option<Self>, limit: usize) -> Self {
         let tree = parent.as_ref().map_or_else(Arc::default, |parent| parent.0.tree.clone());
-        let (live, peak, holders, waivers) = Default::default();
-        Self(Arc::new(Ledger { tree, parent, limit, live, peak, holders, waivers }))
+        let (live, peak, holders) = Default::default();
+        Self(Arc::new(Ledger { tree, parent, limit, live, peak, holders }))
     }
 
     /// Counts `bytes` until the charge is dropped.
@@ -182,10 +179,6 @@ impl Budget {
 
     pub(super) fn tree(&self) -> &Lock<Tree> {
         &self.0.tree
-    }
-
-    pub(super) fn waivers(&self) -> &Waivers {
-        &self.0.waivers
     }
 
     /// What `holder` frees makes room in the budgets around too.

@@ -1,7 +1,5 @@
 //! The adaptor that puts a memory under a budget.
 
-use std::any::type_name;
-use std::cell::Cell;
 use std::ptr::NonNull;
 
 use allocator_api2::alloc::{AllocError, Allocator, Layout};
@@ -9,13 +7,12 @@ use allocator_api2::alloc::{AllocError, Allocator, Layout};
 use super::Budget;
 use super::budget::{Change, Manner};
 use super::inquiry::{Caller, on_behalf_of, with_callers};
-use super::waivers::Key;
 use crate::Result;
 
 /// An allocator, or a device's memory, whose blocks are charged to a [`Budget`].
 ///
 /// It counts the bytes asked for, and returns exactly that length. Where one stands on another, a budget that both are
-/// within counts a block that passes through both once, as the upper one's.
+/// within counts the block once, provided that the allocators between them keep no blocks of their own.
 ///
 /// ```
 /// use tensorheap::TensorHeap;
@@ -50,19 +47,15 @@ impl<M> Budgeted<M> {
 
     /// Has `resize` take a block from `old` bytes to `new`, where none means no block. Growth is charged before, and
     /// shrinking released after; if it fails, the budget is as it was. The outer error is the budget's refusal.
-    /// The budget `waived` and those around it are left alone.
     #[inline]
     pub(crate) fn resize<T, E>(
         &self,
         [old, new]: [usize; 2],
-        waived: Option<&Budget>,
         resize: impl FnOnce() -> Result<T, E>,
     ) -> Result<Result<T, E>> {
         with_callers(|callers| {
-            let owed = |budget: &Budget, size: usize| match waived {
-                Some(waived) if waived.is_within(budget) => 0,
-                _ if old > 0 => size,
-                _ => size - callers.clone().map(|caller| caller.paid(budget, size)).max().unwrap_or(0),
+            let owed = |budget: &Budget, size: usize| {
+                size - callers.clone().map(|caller| caller.paid(budget, size, old == 0)).max().unwrap_or(0)
             };
             let release =
                 |from, to| self.budget.release(|budget| owed(budget, from).saturating_sub(owed(budget, to)));
@@ -74,7 +67,7 @@ impl<M> Budgeted<M> {
                 charged.inspect_err(|error| callers.clone().for_each(|caller| caller.explain(error)))?;
                 refund = Some(OnDrop(|| release(new, old)));
             }
-            Ok(on_behalf_of(Caller::Adaptor(&self.budget, new), resize).inspect(|_| {
+            Ok(on_behalf_of(Caller::Adaptor(&self.budget, [old, new]), resize).inspect(|_| {
                 std::mem::forget(refund);
                 if new < old {
                     release(old, new);
@@ -87,8 +80,8 @@ impl<M> Budgeted<M> {
 
     /// Has `free` free a block of `bytes`, and releases them.
     #[inline]
-    pub(crate) fn free(&self, bytes: usize, waived: Option<&Budget>, free: impl FnOnce()) {
-        _ = self.resize([bytes, 0], waived, || {
+    pub(crate) fn free(&self, bytes: usize, free: impl FnOnce()) {
+        _ = self.resize([bytes, 0], || {
             free();
             Ok::<_, AllocError>(())
         });
@@ -107,33 +100,16 @@ type Block = Result<NonNull<[u8]>, AllocError>;
 
 impl<A: Allocator> Budgeted<A> {
     #[inline]
-    fn key(block: NonNull<u8>, size: usize) -> Key {
-        (block.addr().get(), size, type_name::<A>())
-    }
-
-    /// A block keeps the waiver that it got when it was new.
-    #[inline]
-    fn resized(&self, block: NonNull<u8>, [old, new]: [usize; 2], resize: impl FnOnce() -> Block) -> Block {
-        let (waivers, key) = (self.budget.waivers(), Cell::new(Self::key(block, old)));
-        let is_counted = |budget: &&Budget| with_callers(|mut all| all.any(|one| one.counts(budget, new)));
-        // Taken out meanwhile, since another thread may get the old address.
-        let waived =
-            if old > 0 { waivers.take(key.get()) } else { self.budget.chain().find(is_counted).cloned() };
-        let _record = OnDrop(|| {
-            if let (Some(waived), key @ (_, 1.., _)) = (&waived, key.get()) {
-                waivers.put(key, waived.clone());
-            }
-        });
-        let block = self.resize([old, new], waived.as_ref(), resize).map_err(|_| AllocError)??.cast();
-        key.set(Self::key(block, new));
+    fn resized(&self, sizes: [usize; 2], resize: impl FnOnce() -> Block) -> Block {
+        let block = self.resize(sizes, resize).map_err(|_| AllocError)??;
         // Surplus length is hidden, or the block could be freed with a larger size than was charged.
-        Ok(NonNull::slice_from_raw_parts(block, new))
+        Ok(NonNull::slice_from_raw_parts(block.cast(), sizes[1]))
     }
 
     #[inline]
     fn new_block(&self, layout: Layout, allocate: impl FnOnce() -> Block) -> Block {
         if !with_callers(|mut callers| callers.any(|caller| caller.answer_probe(&self.budget))) {
-            return self.resized(NonNull::dangling(), [0, layout.size()], allocate);
+            return self.resized([0, layout.size()], allocate);
         }
         // There may be more to sign below.
         let unwanted = allocate()?;
@@ -157,14 +133,13 @@ unsafe impl<A: Allocator> Allocator for Budgeted<A> {
 
     #[inline]
     unsafe fn deallocate(&self, block: NonNull<u8>, layout: Layout) {
-        let waived = self.budget.waivers().take(Self::key(block, layout.size()));
         // SAFETY: the caller's contract.
-        self.free(layout.size(), waived.as_ref(), || unsafe { self.inner.deallocate(block, layout) });
+        self.free(layout.size(), || unsafe { self.inner.deallocate(block, layout) });
     }
 
     unsafe fn grow(&self, block: NonNull<u8>, old: Layout, new: Layout) -> Block {
         // SAFETY: the caller's contract.
-        self.resized(block, [old.size(), new.size()], || unsafe { self.inner.grow(block, old, new) })
+        self.resized([old.size(), new.size()], || unsafe { self.inner.grow(block, old, new) })
     }
 
     unsafe fn grow_zeroed(&self, block: NonNull<u8>, old: Layout, new: Layout) -> Block {
@@ -179,6 +154,6 @@ unsafe impl<A: Allocator> Allocator for Budgeted<A> {
 
     unsafe fn shrink(&self, block: NonNull<u8>, old: Layout, new: Layout) -> Block {
         // SAFETY: the caller's contract.
-        self.resized(block, [old.size(), new.size()], || unsafe { self.inner.shrink(block, old, new) })
+        self.resized([old.size(), new.size()], || unsafe { self.inner.shrink(block, old, new) })
     }
 }

@@ -18,22 +18,17 @@ pub(super) enum Caller<'a> {
     Owner(&'a Account, &'a Cell<Option<Box<Error>>>),
     /// Wants to be shown each budget, and no memory that one would count.
     Probe(&'a dyn Fn(&Budget)),
-    /// A `Budgeted` that counts the block, which is to have this size.
-    Adaptor(&'a Budget, usize),
+    /// A `Budgeted` that counts the block, which is changing between these sizes.
+    Adaptor(&'a Budget, [usize; 2]),
 }
 
 impl Caller<'_> {
-    /// Whether it has `budget` count a new block of `size`, and will release that itself.
+    /// How much of a block of `size` it has charged to `budget`. An owner has paid only for one that `is_new`.
     #[inline]
-    pub(super) fn counts(self, budget: &Budget, size: usize) -> bool {
-        matches!(self, Self::Adaptor(theirs, bytes) if bytes == size && theirs.is_within(budget))
-    }
-
-    /// How much of a new block of `size` it has charged to `budget`, for the signer to release.
-    #[inline]
-    pub(super) fn paid(self, budget: &Budget, size: usize) -> usize {
+    pub(super) fn paid(self, budget: &Budget, size: usize, is_new: bool) -> usize {
         match self {
-            Self::Owner(account, _) if size >= account.bytes() => account.adopted_bytes(budget),
+            Self::Adaptor(theirs, sizes) if sizes.contains(&size) && theirs.is_within(budget) => size,
+            Self::Owner(account, _) if is_new && size >= account.bytes() => account.adopted_bytes(budget),
             _ => 0,
         }
     }

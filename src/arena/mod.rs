@@ -23,7 +23,6 @@ mod claim;
 mod inquiry;
 mod reclaim;
 mod scratch;
-mod waivers;
 
 pub use aligned::{Aligned, SIMD_ALIGNMENT};
 pub use budget::{Budget, BudgetStats, Charge};

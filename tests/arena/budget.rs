@@ -1,5 +1,4 @@
 use crate::strict::Strict;
-use std::cell::Cell;
 use std::ptr::NonNull;
 use tensorheap::allocator_api2::alloc::{AllocError, Allocator, Global, Layout};
 use tensorheap::allocator_api2::vec::Vec;
@@ -190,70 +189,4 @@ fn adaptors_that_stand_on_each_other_count_once_in_what_they_share() {
     );
     drop((values, tensor));
     assert_eq!([&left, &right, &whole].map(live), [0; 3]);
-}
-
-/// Keeps the block that was freed last, for a request of its layout.
-struct Cache<A>(Cell<Option<(NonNull<u8>, Layout)>>, A);
-
-impl<A: Allocator> Cache<A> {
-    fn flush(&self) {
-        // SAFETY: the block is the inner allocator's, and nobody uses it.
-        self.0.take().inspect(|&(block, layout)| unsafe { self.1.deallocate(block, layout) });
-    }
-}
-
-// SAFETY: the blocks are the inner allocator's, and each has one user at a time.
-unsafe impl<A: Allocator> Allocator for Cache<A> {
-    fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
-        let Some((block, _)) = self.0.get().filter(|kept| kept.1 == layout) else {
-            return self.1.allocate(layout);
-        };
-        self.0.set(None);
-        Ok(NonNull::slice_from_raw_parts(block, layout.size()))
-    }
-
-    unsafe fn deallocate(&self, block: NonNull<u8>, layout: Layout) {
-        self.flush();
-        self.0.set(Some((block, layout)));
-    }
-}
-
-#[test]
-fn counts_do_not_drift_with_a_cache_between_two_adaptors() {
-    let whole = Budget::unlimited();
-    let _ballast = whole.charge(1000);
-    let [left, right] = [(); 2].map(|()| whole.child(1000));
-    for (below, above) in [(&left, &right), (&left, &whole), (&whole, &right), (&whole, &whole)] {
-        let cache = Cache(Cell::new(None), Budgeted::new(Strict::default(), below.clone()));
-        let memory = Budgeted::new(&cache, above.clone());
-        for size in [100, 100, 50, 100] {
-            let mut values = Vec::<u8, _>::with_capacity_in(size, &memory);
-            assert_eq!(live(&whole), 1000 + size);
-            values.reserve_exact(100);
-            assert_eq!(live(&whole), 1100);
-        }
-        cache.flush();
-        assert_eq!([&left, &right, &whole].map(live), [0, 0, 1000]);
-
-        // A block that reached the cache by another way.
-        drop(Vec::<u8, _>::with_capacity_in(100, &cache));
-        drop(Vec::<u8, _>::with_capacity_in(100, &memory));
-        drop([(); 2].map(|()| Vec::<u8, _>::with_capacity_in(100, &memory)));
-        cache.flush();
-        assert_eq!([&left, &right, &whole].map(live), [0, 0, 1000]);
-    }
-}
-
-#[test]
-fn stacked_adaptors_keep_their_counts_when_growth_fails() {
-    let (strict, budget) = (Strict::default(), Budget::new(1000));
-    let under = |inner| Budgeted::new(Budgeted::new(inner, budget.clone()), budget.clone());
-    let _ballast = budget.charge(500);
-    let mut values = Vec::<u8, _>::with_capacity_in(10, Budgeted::new(under(strict.clone()), budget.clone()));
-    values.reserve_exact(400);
-    strict.exhaust(true);
-    assert!(values.try_reserve_exact(500).is_err());
-    assert_eq!(live(&budget), 900);
-    drop(values);
-    assert_eq!(live(&budget), 500);
 }

@@ -58,11 +58,11 @@ unsafe impl Backend for Budgeted<Stream> {
     }
 
     fn allocate_block(&self, bytes: usize, zeroed: bool) -> Result<DeviceBlock> {
-        self.resize([0, bytes], None, || self.inner().allocate_block(bytes, zeroed))?
+        self.resize([0, bytes], || self.inner().allocate_block(bytes, zeroed))?
     }
 
     unsafe fn release_block(&self, block: &DeviceBlock) {
-        self.free(block.bytes(), None, || ());
+        self.free(block.bytes(), || ());
     }
 
     fn probe(&self, _: Layout, account: &Account) -> Option<NonNull<u8>> {
