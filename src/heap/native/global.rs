@@ -150,10 +150,14 @@ pub(super) fn await_unwanted_keeper() {
     // Another thread may want it again meanwhile. In a child that ran no fork handlers, it is the parent's.
     while !HEAP.pages.is_keeper_wanted() && !os::may_be_vforked() {
         if !HEAP.pages.bell.ring(Call::CHANGE) {
-            return os::await_exit_of_spawned();
+            return await_retired_keeper();
         }
         Linux.sleep(Duration::from_micros(100));
     }
+}
+
+pub(super) fn await_retired_keeper() {
+    os::await_exit_of_spawned(|| HEAP.pages.bell.is_attended());
 }
 
 fn contents(zeroed: bool) -> Contents {

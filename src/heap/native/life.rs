@@ -89,8 +89,7 @@ fn dismiss_keeper_if_alone() {
         HEAP.pages.dismiss_keeper();
         global::await_unwanted_keeper();
     } else {
-        // It may have just retired.
-        os::await_exit_of_spawned();
+        global::await_retired_keeper();
     }
 }
 

@@ -22,15 +22,21 @@ pub(crate) fn note_loader() {
             let object = &*object;
             (object.dlpi_addr as usize, slice::from_raw_parts(object.dlpi_phdr, object.dlpi_phnum.into()))
         };
-        let mut segments = segments.iter().filter(|segment| segment.p_type == libc::PT_LOAD).map(|segment| {
-            let start = bias.wrapping_add(segment.p_vaddr as usize);
-            start..start + segment.p_memsz as usize
-        });
-        if segments.any(|segment| segment.contains(&function_of_loader()))
-            && let Some(last) = segments.next_back()
+        let of_type = |wanted| {
+            segments.iter().filter(move |segment| segment.p_type == wanted).map(|segment| {
+                let start = bias.wrapping_add(segment.p_vaddr as usize);
+                start..start + segment.p_memsz as usize
+            })
+        };
+        let mut loaded = of_type(libc::PT_LOAD);
+        if loaded.any(|segment| segment.contains(&function_of_loader()))
+            && let Some(last) = loaded.next_back()
         {
-            let start = Addr(last.start.next_multiple_of(align_of::<AtomicI32>()));
-            let len = (last.end - start.0) / size_of::<AtomicI32>();
+            // Among its constants, the processor's family and model can look like a lock.
+            let start =
+                of_type(libc::PT_GNU_RELRO).map(|constants| constants.end).fold(last.start, usize::max);
+            let start = Addr(start.next_multiple_of(align_of::<AtomicI32>()));
+            let len = last.end.saturating_sub(start.0) / size_of::<AtomicI32>();
             // SAFETY: the loader is never unloaded, and we only read.
             _ = VARIABLES.set(unsafe { slice::from_raw_parts(start.as_ptr(), len) });
         }
@@ -56,10 +62,27 @@ fn function_of_loader() -> usize {
 }
 
 pub(crate) fn is_in_loader() -> bool {
-    let thread = super::thread::id() as c_int;
-    let is_our_lock = |words: &[AtomicI32; 5]| {
+    holds_a_lock(super::thread::id() as c_int)
+}
+
+fn holds_a_lock(thread: c_int) -> bool {
+    let is_its_lock = |words: &[AtomicI32; 5]| {
         let [state, depth, owner, _users, kind] = words.each_ref().map(|word| word.load(Relaxed));
         owner == thread && matches!((state, depth, kind), (1 | 2, 1.., libc::PTHREAD_MUTEX_RECURSIVE))
     };
-    VARIABLES.get().is_none_or(|words| words.array_windows().any(is_our_lock))
+    VARIABLES.get().is_none_or(|words| words.array_windows().any(is_its_lock))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_low_thread_numbers_of_a_container_hold_no_lock_for_good() {
+        let is_free_after_a_nap = |thread| {
+            std::thread::sleep(std::time::Duration::from_millis(5));
+            !super::holds_a_lock(thread)
+        };
+        for thread in (1..256).filter(|&thread| super::holds_a_lock(thread)) {
+            assert!((0..1000).any(|_| is_free_after_a_nap(thread)), "{thread}");
+        }
+    }
 }

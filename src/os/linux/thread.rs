@@ -83,13 +83,18 @@ pub(super) fn spawn(work: fn()) -> bool {
 }
 
 /// Waits until the kernel has forgotten a thread whose work is done. `pthread_join` returns before that, while
-/// `unshare` still counts it.
-pub(crate) fn await_exit_of_spawned() {
+/// `unshare` still counts it. It stops waiting if that one `has_successor`, whose number we may have read.
+pub(crate) fn await_exit_of_spawned(has_successor: impl Fn() -> bool) {
     let _errno = super::SavedErrno::new();
     let spawned @ 1.. = SPAWNED.load(Relaxed) else { return };
     // SAFETY: signal zero only asks whether the thread exists.
     let exists = || unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), spawned, 0) == 0 };
-    (0..PATIENCE.1).take_while(|_| spawned != id() && exists()).for_each(|_| Linux.sleep(PATIENCE.0));
+    for _ in (0..PATIENCE.1).take_while(|_| spawned != id() && exists()) {
+        if has_successor() {
+            return;
+        }
+        Linux.sleep(PATIENCE.0);
+    }
     _ = SPAWNED.compare_exchange(spawned, 0, Relaxed, Relaxed);
 }
 
