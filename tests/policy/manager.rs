@@ -250,25 +250,29 @@ fn everything_is_had_while_caches_preload_and_other_threads_free() -> Result<()>
     Ok(())
 }
 
+/// It holds nothing, and uses a policy to name its cost. It gets that later, so that it can register first.
+struct Estimator<P>(OnceLock<P>, fn(&P) -> Option<f64>);
+
+impl<P: Send + Sync> Reclaim for Estimator<P> {
+    fn name(&self) -> &str {
+        "estimator"
+    }
+    fn held_bytes(&self) -> usize {
+        0
+    }
+    fn restore_cost(&self) -> Option<f64> {
+        self.0.get().and_then(self.1)
+    }
+    fn reclaim(&self, _: usize) -> usize {
+        0
+    }
+}
+
 #[test]
 fn a_request_ends_though_a_reclaimer_refills_the_pool_to_name_its_cost() {
-    struct Estimator(OnceLock<Pool>);
-    impl Reclaim for Estimator {
-        fn name(&self) -> &str {
-            "estimator"
-        }
-        fn held_bytes(&self) -> usize {
-            0
-        }
-        fn restore_cost(&self) -> Option<f64> {
-            self.0.get()?.zeros::<u8>(&[8]).ok().map(|_scratch| 1.0)
-        }
-        fn reclaim(&self, _: usize) -> usize {
-            0
-        }
-    }
     assert!(ends(|| {
-        let (budget, estimator) = (Budget::new(100), Arc::new(Estimator(OnceLock::new())));
+        let cost = |pool: &Pool| pool.zeros::<u8>(&[8]).ok().map(|_scratch| 1.0);
+        let (budget, estimator) = (Budget::new(100), Arc::new(Estimator(OnceLock::new(), cost)));
         budget.register(&estimator);
         estimator.0.get_or_init(|| Pool::with_options(PoolOptions::new().budget(budget.clone())));
         let _held = budget.charge(60);
@@ -278,24 +282,10 @@ fn a_request_ends_though_a_reclaimer_refills_the_pool_to_name_its_cost() {
 
 #[test]
 fn a_request_ends_though_a_reclaimer_restores_shared_storage_to_name_its_cost() -> Result<()> {
-    struct Estimator(OnceLock<Checkpointer>);
-    impl Reclaim for Estimator {
-        fn name(&self) -> &str {
-            "estimator"
-        }
-        fn held_bytes(&self) -> usize {
-            0
-        }
-        fn restore_cost(&self) -> Option<f64> {
-            self.0.get()?.get::<u8>("view").ok().and(None)
-        }
-        fn reclaim(&self, _: usize) -> usize {
-            0
-        }
-    }
     ends(|| {
         let budget = Budget::new(100);
-        let estimator = Arc::new(Estimator(OnceLock::new()));
+        let cost = |checkpoints: &Checkpointer| checkpoints.get::<u8>("view").ok().and(None);
+        let estimator = Arc::new(Estimator(OnceLock::new(), cost));
         budget.register(&estimator);
         let manager = Manager::with_options_in(budget.clone(), PoolOptions::new(), DefaultMemory::default());
         let table = manager.lazy(1e9, || Ok(bytes(40)))?;
